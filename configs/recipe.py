@@ -21,7 +21,8 @@ SETTINGS = [
 
 def get_config() -> ConfigDict:
     settings = {"data.annotators": "Ann1", "data.max_items": 128, "sft_continued.learning_rate": 0.0}
-    return load_config("varierr", {**settings, "methods": ("sft", "sft_continued", "capo")})
+    methods = ("sft", "sft_continued", "capo")
+    return load_config("varierr", {**settings, "methods": methods, "eval.prompts_per_device": 25})
 
 
 def get_sweep() -> list[dict]:

@@ -64,6 +64,11 @@ class Task:
         label = next((label for label in self.labels if label.casefold() == written), None)
         return Answer(label, explanation) if label is not None and (explanation or not self.needs_explanation) else None
 
+    def is_whole(self, text: str) -> bool:
+        """Whether an explanation's line has ended, so that no more text can change what `parse` gives."""
+        match = _RESPONSE.match(text)
+        return bool(match and match["explanation"] is not None and match.end() < len(text))
+
     def distance(self, first: str, second: str) -> int:
         """Steps between two labels of an ordinal scale."""
         return abs(self.labels.index(first) - self.labels.index(second))

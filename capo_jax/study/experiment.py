@@ -141,6 +141,8 @@ class Experiment:
         if not isinstance(kind, Rule):
             inputs["sampling"] = [config.seed, config.eval.samples, config.eval.temperature]
             inputs["model"] = self._model if isinstance(kind, Prompted) else self.training_stage(method, annotator).key
+        if isinstance(kind, Prompted):
+            inputs["ends"] = "with the explanation's line"
         if method == "few_shot":
             inputs["few_shot"] = config.few_shot.to_dict()
         return Stage(self.workdir, "predict", "predict", inputs)

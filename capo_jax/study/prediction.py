@@ -41,8 +41,12 @@ def generate_outputs(
     streams: Sequence[int],
     temperatures: Sequence[float],
     title: str,
+    untrained: bool = False,
 ) -> list[list[Output]]:
-    continuations = runner.generate(prompts, streams, temperatures, codec.max_response_tokens, codec.eos, title)
+    """An `untrained` model has not learnt to give EOS, so its text ends with the explanation's line."""
+    is_whole = (lambda ids: codec.task.is_whole(codec.text(ids))) if untrained else None
+    limit = codec.max_response_tokens
+    continuations = runner.generate(prompts, streams, temperatures, limit, codec.eos, title, is_whole)
     return [[Output.parse(codec.task, codec.text(each.ids), each.stopped) for each in row] for row in continuations]
 
 
@@ -65,7 +69,7 @@ def _predict(experiment: Experiment, method: str, annotator: str, split: str, at
         # All methods draw the same noise for an item, which makes their differences less noisy.
         streams = [seeds.derive(config.seed, "sample", split, item.id, annotator) for item in items]
         temperatures = (0.0, *[config.eval.temperature] * config.eval.samples)
-        outputs = generate_outputs(runner, codec, ids, streams, temperatures, f"{title}, decoding")
+        outputs = generate_outputs(runner, codec, ids, streams, temperatures, f"{title}, decoding", not adapter)
         scored = _likelihoods(runner, codec, items, ids, f"{title}, likelihoods")
         predictions = [
             Prediction(item.id, greedy, samples, *scores)

@@ -12,17 +12,21 @@ from jax.sharding import Mesh
 from capo_jax.console import progress_bar
 from capo_jax.data import packing
 from capo_jax.data.packing import Bundle, Ids, Rows
+from capo_jax.models import decoding
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree, constrain
-from capo_jax.models.decoding import decode
 from capo_jax.models.transformer import check_bounds
 from capo_jax.training import meshes
 from capo_jax.training.scoring import response_logprobs
 
+_STEPS_A_LOOK = 4
+_NARROWING = 3  # A batch of texts shrinks by this factor.
+_FEWEST_TEXTS = 8
+
 
 class Continuation(NamedTuple):
     ids: Ids  # Without EOS.
-    stopped: bool  # Whether it ended on EOS, and not at the limit.
+    stopped: bool  # Whether it came to an end before the limit.
 
 
 @functools.partial(jax.jit, static_argnames="policy")
@@ -85,8 +89,9 @@ class Runner:
         max_new_tokens: int,
         eos: int,
         title: str | None = None,
+        is_whole: Callable[[Ids], bool] | None = None,
     ) -> list[list[Continuation]]:
-        """For each prompt, one continuation at each temperature."""
+        """For each prompt, one continuation at each temperature. It ends on EOS, or as soon as it `is_whole`."""
         if not prompts:
             return []
         longest = max(map(len, prompts)) + max_new_tokens
@@ -104,14 +109,33 @@ class Runner:
             slots = meshes.local_slots(size, self.mesh)
             with jax.set_mesh(self.mesh):
                 batch = meshes.put_batch((prompts_BP[slots], lengths_B[slots], seeds_B[slots]), size, self.mesh)
-                tokens_BST = decode(
-                    self.policy, self.base, self.adapter, *batch, tuple(temperatures), max_new_tokens, eos
-                )
-            for index, samples in zip(indices, np.asarray(tokens_BST).tolist(), strict=False):
-                outputs[index] = [
-                    Continuation(tuple(ids[: ids.index(eos)] if eos in ids else ids), eos in ids) for ids in samples
-                ]
+                ended = self._decode(batch, tuple(temperatures), max_new_tokens, eos, is_whole)
+            outputs |= {index: [ended[row, s] for s in range(len(temperatures))] for row, index in enumerate(indices)}
         return [outputs[index] for index in range(len(prompts))]
+
+    def _decode(
+        self, batch: Tree, temperatures: tuple[float, ...], steps: int, eos: int, is_whole: Callable[[Ids], bool] | None
+    ) -> dict[tuple[int, int], Continuation]:
+        """By (row, sample). The host looks at the texts every few steps, and drops those that have ended."""
+        model = (self.policy, self.base, self.adapter)
+        draft = decoding.begin(*model, *batch, temperatures, steps, eos)
+        places = list(np.ndindex(draft.tokens_BST.shape[:2]))
+        ended: dict[tuple[int, int], Continuation] = {}
+        # On an accelerator a step takes as long for few texts as for many, and each shape costs a compile.
+        narrows = self.mesh.devices.flat[0].platform == "cpu"
+        while True:
+            step = int(draft.step)
+            for place, ids in zip(places, np.array(draft.tokens_BST).reshape(-1, steps).tolist(), strict=True):
+                if place not in ended and (found := _ending(tuple(ids[: step + 1]), steps, eos, is_whole)):
+                    ended[place] = found
+            live = sum(place not in ended for place in places)
+            if not live:
+                return ended
+            while narrows and (size := len(places) // _NARROWING) >= max(live, _FEWEST_TEXTS):
+                kept = np.argsort([place in ended for place in places], kind="stable")[:size]
+                draft = decoding.narrow(draft, *np.divmod(kept, draft.tokens_BST.shape[1]))
+                places = [places[index] for index in kept]
+            draft = decoding.extend(*model, draft, min(step + _STEPS_A_LOOK, steps - 1), eos)
 
     def _batches(self, rows: list[list[int]], size: int, title: str | None) -> Iterator[list[list[int]]]:
         """Batches of `size` rows. Empty rows fill the last."""
@@ -122,6 +146,14 @@ class Runner:
                 batch = rows[start : start + size]
                 yield batch + [[]] * (size - len(batch))
                 advance()
+
+
+def _ending(ids: Ids, limit: int, eos: int, is_whole: Callable[[Ids], bool] | None) -> Continuation | None:
+    """None if the text goes on."""
+    text = ids[: ids.index(eos)] if eos in ids else ids
+    if is_whole and is_whole(text):
+        return Continuation(next(text[:end] for end in range(len(text) + 1) if is_whole(text[:end])), True)
+    return Continuation(text, eos in ids) if eos in ids or len(ids) == limit else None
 
 
 def _bucket(length: int) -> int:

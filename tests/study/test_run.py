@@ -149,7 +149,7 @@ def test_compiles_do_not_grow_with_epochs_or_annotators(tiny_model, tmp_path):
             )
             == 0
         )
-        return [name for name in compiled if any(part in name for part in ("train_step", "score_rows", "decode"))]
+        return [name for name in compiled if any(part in name for part in ("train_step", "score_rows", "begin"))]
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

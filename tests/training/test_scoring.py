@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,19 @@ def test_samples_depend_on_their_seed_and_not_on_the_batch(tiny_model):
     assert all(len(set(row)) == 3 for row in together)
     reseeded = generate(prompts, [5, 6, 7, 8], 3)
     assert all(a[0] == b[0] and a[1] != b[1] for a, b in zip(together, reseeded, strict=True))
+
+
+def test_texts_that_end_early_leave_the_others_unchanged(tiny_model):
+    prompts = [bundle.prompt for bundle in support.random_bundles(8, longest=30)]
+    runner = support.runner(tiny_model("gpt_neo"))
+    endless = runner.generate(prompts, range(8), [0, 1, 1, 1], 40, eos=-1)
+    ended = runner.generate(
+        prompts, range(8), [0, 1, 1, 1], 40, eos=-1, is_whole=lambda ids: sum(ids[:3]) % 5 < 4 and len(ids) > 2
+    )
+    lengths = [len(text.ids) for row in ended for text in row]
+    assert set(lengths) == {3, 40} and lengths.count(40) <= len(lengths) // 3  # Few enough to be narrowed.
+    for whole, text in zip(itertools.chain(*endless), itertools.chain(*ended), strict=True):
+        assert text == (whole.ids[: len(text.ids)], len(text.ids) == 3)
 
 
 def test_samples_follow_the_models_distribution(tiny_model):
