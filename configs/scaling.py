@@ -1,0 +1,24 @@
+"""The study in docs/results.md: what CAPO adds to SFT on VariErrNLI, at three small sizes.
+
+The primary comparison was fixed before any test figure was read: `attribution`, capo minus sft_continued, over all
+annotators on test, with `nll` as its cost. All else is exploratory.
+"""
+
+from ml_collections import ConfigDict
+
+from capo_jax import axis, load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("varierr")
+    config.methods = ("majority", "retrieval", "few_shot", "sft", "sft_continued", "capo")
+    config.eval.splits = ("test",)
+    config.eval.prompts_per_device = 25
+    config.train.checkpoint_every = 20
+    config.train.eval_every = 60
+    return config
+
+
+def get_sweep() -> list[dict]:
+    names = ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    return axis("model.name", names)
