@@ -9,6 +9,7 @@ from capo_jax.console import log, print_table
 from capo_jax.errors import RunError
 from capo_jax.pages import compact
 from capo_jax.study import forecast, results
+from capo_jax.study.methods import EXPLAINERS, LABELLERS
 from capo_jax.study.planning import make_plan
 from capo_jax.study.report.page import write_report
 from capo_jax.study.sweeps import run_experiment, run_sweep
@@ -76,6 +77,8 @@ def _print_forecast(workdir: Workdir) -> None:
     rows.append(["total", "", "", "", *figures(forecast.total([f.cost for f in forecasts]))])
     print_table(["cell", "settings", "shares", "parameters", "steps", "tokens", "FLOPs"], rows, text_columns=3)
     print("\nOf training and the reference pass, summed over annotators. A shared stage counts in its first cell.")
+    if any(name in LABELLERS | EXPLAINERS for cell in workdir.cells for name in cell.settings["methods"]):
+        print("Label models and their explainers are not counted.")
 
 
 def plan(args: argparse.Namespace) -> None:

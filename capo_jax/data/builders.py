@@ -32,9 +32,8 @@ _BLOCK = 1024  # Items in a TFDS example. With one each, a large corpus would ta
 class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Items with each annotator's label and explanation. An example is a block of items, in columns."""
 
-    VERSION: ClassVar = tfds.core.Version(
-        "2.0.0"
-    )  # Prepared data is reused by version: raise it when a reader changes.
+    # Prepared data is reused by version: raise it when a reader changes.
+    VERSION: ClassVar = tfds.core.Version("3.0.0")
 
     def __init__(self, source: str, options: ReadOptions) -> None:
         self._source, self._options = source, options

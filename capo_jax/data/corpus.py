@@ -21,6 +21,7 @@ class Annotation(NamedTuple):
     label: str
     explanation: str
     round: str = ""  # Or a time. It tells a repeat from a second label.
+    intensity: str = ""  # A number, if the annotator said how strongly the label applies.
 
 
 class Item(NamedTuple):
@@ -36,6 +37,11 @@ class Item(NamedTuple):
 
 def annotators_of(items: Iterable[Item]) -> tuple[str, ...]:
     return tuple(sorted({annotation.annotator for item in items for annotation in item.annotations}))
+
+
+def content(items: Iterable[Item]) -> list:
+    """What a hash of items covers. The few stages that read intensities add them."""
+    return [(item.id, item.inputs, [annotation[:4] for annotation in item.annotations]) for item in items]
 
 
 def removal_warning(removed: int, annotators: int) -> list[str]:
@@ -74,7 +80,7 @@ class Corpus:
     def digests(self) -> dict[str, str]:
         """For each split, a hash of its content and of the task."""
         task = dataclasses.asdict(self.task)
-        return {split: storage.digest([task, items]) for split, items in self.splits.items()}
+        return {split: storage.digest([task, content(items)]) for split, items in self.splits.items()}
 
     def prompted(self, instruction: str, template: str) -> Self:
         """With another instruction and template, where they are not empty."""

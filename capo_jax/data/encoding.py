@@ -68,18 +68,18 @@ class Codec:
         return text.strip().join(self._chat_frame) if self.chat_template else text
 
     def label(self, label: str) -> Ids:
-        return self._plain(self.task.label_line(label))
+        return self.plain(self.task.label_line(label))
 
     def response(self, annotation: Annotation) -> Response:
         """Too long a response loses the end of its explanation, and keeps its label and EOS."""
-        ids = self._plain(self.task.response(annotation.label, annotation.explanation))
+        ids = self.plain(self.task.response(annotation.label, annotation.explanation))
         kept = ids[: self.max_response_tokens - 1]
         return Response((*kept, self.eos), len(self.label(annotation.label)), len(kept) < len(ids))
 
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _plain(self, text: str, special_tokens: bool = False) -> Ids:
+    def plain(self, text: str, special_tokens: bool = False) -> Ids:
         options = {"add_special_tokens": special_tokens, "split_special_tokens": True, "verbose": False}
         return tuple(self.tokenizer(text, **options)["input_ids"])
 
@@ -96,9 +96,9 @@ class Codec:
     def _prompt_ids(self, inputs: Mapping[str, str], preamble: str = "") -> Ids:
         text = self.task.prompt(inputs, preamble)
         if not self.chat_template:
-            return self._plain(text, special_tokens=True)
+            return self.plain(text, special_tokens=True)
         (before, after), text = self._chat_frame, text.strip()
-        plain = self._plain(text)
+        plain = self.plain(text)
         if plain == self._markup(text):
             return self._markup(before + text + after)
         return self._markup(before) + plain + self._markup(after)

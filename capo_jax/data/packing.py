@@ -20,6 +20,7 @@ import numpy as np
 from capo_jax.errors import CapoError
 
 Ids = tuple[int, ...]
+AnyRows = Any  # `Rows`, or another named tuple of arrays that has `is_target` and `blank()`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +31,14 @@ class Bundle:
         contrasts: One entry a target: the indices of the responses that it is preferred to. The
             targets are the first `len(contrasts)` responses.
         reference: Each response's log-probability under the reference policy, if there is one.
+        given: For each response, how many of its first tokens are context, and not part of its score.
     """
 
     prompt: Ids
     responses: tuple[Ids, ...]
     contrasts: tuple[tuple[int, ...], ...] = ()
     reference: tuple[float, ...] = ()
+    given: tuple[int, ...] = ()
 
     @functools.cached_property
     def size(self) -> int:
@@ -65,6 +68,11 @@ class Rows(NamedTuple):
     contrasts: Any  # [R, C] Slots of a target's contrasts, then -1.
     reference: Any  # [R]
 
+    def blank(self) -> "Rows":
+        """A row of this shape that holds nothing."""
+        zeros = Rows(*map(np.zeros_like, self))
+        return zeros._replace(reach=empty_row(len(self.tokens)).reach, contrasts=zeros.contrasts - 1)
+
 
 _TOKEN_FIELDS = Rows._fields[:5]
 
@@ -89,13 +97,9 @@ def empty_row(row_length: int, max_contrasts: int = 1) -> Rows:
     )
 
 
-def empty_like(row: Rows) -> Rows:
-    blank = Rows(*map(np.zeros_like, row))
-    return blank._replace(reach=empty_row(len(row.tokens)).reach, contrasts=blank.contrasts - 1)
-
-
-def stack(rows: Iterable[Rows]) -> Rows:
-    return Rows(*map(np.array, zip(*rows, strict=True)))  # Quicker than np.stack on many small arrays.
+def stack(rows: Iterable[AnyRows]) -> AnyRows:
+    first, *rest = rows
+    return first._make(map(np.array, zip(first, *rest, strict=True)))  # Quicker than np.stack on many small arrays.
 
 
 def used_slots(rows: Rows) -> np.ndarray:
@@ -112,10 +116,10 @@ def split(bundle: Bundle, row_length: int) -> Iterator[Bundle]:
     """Bundles that each fit a row, with the same responses in the same order. For scoring only."""
     half = len(bundle.responses) // 2
     if half and not bundle.fits(row_length):
-        for responses in bundle.responses[:half], bundle.responses[half:]:
-            yield from split(Bundle(bundle.prompt, responses), row_length)
+        for part in slice(half), slice(half, None):
+            yield from split(Bundle(bundle.prompt, bundle.responses[part], given=bundle.given[part]), row_length)
     elif bundle.responses:
-        yield Bundle(bundle.prompt, bundle.responses)
+        yield Bundle(bundle.prompt, bundle.responses, given=bundle.given)
 
 
 def assign(bundles: Sequence[Bundle], row_length: int) -> list[list[int]]:
@@ -157,6 +161,7 @@ def lay_out(bundles: Sequence[Bundle], row_length: int, max_contrasts: int = 1) 
         first = len(sequences)
         sequences += [bundle.prompt + response for response in bundle.responses]
         row.lengths[first : len(sequences)] = [len(response) for response in bundle.responses]
+        row.lengths[first : first + len(bundle.given)] -= np.array(bundle.given, np.int32)
         row.reference[first : first + len(bundle.reference)] = bundle.reference
         for slot, contrasts in enumerate(bundle.contrasts, start=first):
             row.is_target[slot] = True

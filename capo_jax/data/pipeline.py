@@ -9,14 +9,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from capo_jax.data import packing
-from capo_jax.data.packing import Rows
+from capo_jax.data.packing import AnyRows
 
 
 @dataclasses.dataclass(frozen=True)
 class RowStream:
     """One adapter's packed rows, shuffled anew in each epoch and cut into steps."""
 
-    rows: Sequence[Rows]
+    rows: Sequence[AnyRows]
     seed: int
     epochs: float
     rows_per_step: int
@@ -30,21 +30,21 @@ class RowStream:
         return math.ceil(self.length / self.rows_per_step)
 
     @functools.cached_property
-    def _shuffled(self) -> Sequence[Rows]:
+    def _shuffled(self) -> Sequence[AnyRows]:
         import grain
 
         return grain.MapDataset.source(self.rows).shuffle(self.seed).repeat()
 
-    def row(self, step: int, index: int) -> Rows | None:
+    def row(self, step: int, index: int) -> AnyRows | None:
         """Row `index` of a step, or None past the end of training."""
         position = step * self.rows_per_step + index
         return self._shuffled[position] if position < self.length else None
 
-    def step_rows(self, step: int) -> list[Rows]:
+    def step_rows(self, step: int) -> list[AnyRows]:
         return [row for index in range(self.rows_per_step) if (row := self.row(step, index)) is not None]
 
 
-def batches(streams: Sequence[RowStream], starts: Sequence[int], slots: Sequence[int]) -> Iterable[Rows]:
+def batches(streams: Sequence[RowStream], starts: Sequence[int], slots: Sequence[int]) -> Iterable[AnyRows]:
     """Prefetched batches for adapters that train together, each from its own start step.
 
     The global batch is the first adapter's rows, then the second's, and so on, then empty rows. A
@@ -52,14 +52,14 @@ def batches(streams: Sequence[RowStream], starts: Sequence[int], slots: Sequence
     """
     import grain
 
-    empty = packing.empty_like(streams[0].rows[0])
+    empty = streams[0].rows[0].blank()
 
-    def row(offset: int, slot: int) -> Rows:
+    def row(offset: int, slot: int) -> AnyRows:
         adapter, index = divmod(slot, streams[0].rows_per_step)
         found = streams[adapter].row(starts[adapter] + offset, index) if adapter < len(streams) else None
         return empty if found is None else found
 
-    def batch(offset: int) -> Rows:
+    def batch(offset: int) -> AnyRows:
         return packing.stack(row(offset, slot) for slot in slots)
 
     remaining = max(stream.steps - start for stream, start in zip(streams, starts, strict=True))

@@ -13,7 +13,7 @@ import sacrebleu
 from capo_jax import seeds
 from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import attribution, item_scores, labels, style
+from capo_jax.evaluation import attribution, item_scores, labels, soft_labels, style
 from capo_jax.evaluation.attribution import Attributor, Embed
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.predictions import Prediction
@@ -59,6 +59,10 @@ class Scores:
     totals: list[Record] = dataclasses.field(default_factory=list)
     matrices: list[Record] = dataclasses.field(default_factory=list)
 
+    def add_recalls(self, method: str, split: str, recalls: Mapping[str, float]) -> None:
+        place = {"method": method, "split": split, "matrix": "recall", "row": EVERYONE}
+        self.matrices += [{**place, "column": label, "value": value} for label, value in recalls.items()]
+
 
 class Evaluator:
     def __init__(self, task: Task, train: Sequence[Item], embed: Embed | None = None) -> None:
@@ -102,7 +106,9 @@ class Evaluator:
         # Figures of a whole set are averaged over annotators, and those of items are pooled.
         totals[EVERYONE] = pd.DataFrame(list(totals.values())).mean().to_dict() | self._panel_scores(by_annotator)
         if method != HUMAN:
-            rows += [self._lewidi_scores(shared) for shared in _group(cases, "item").values()]
+            guessed = [(shared[0].item, _guesses(shared)) for shared in _group(cases, "item").values()]
+            rows += [{"annotator": EVERYONE, "item": i.id, **soft_labels.scores(self.task, i, g)} for i, g in guessed]
+            into.add_recalls(method, split, soft_labels.recalls(self.task, guessed))
 
         frame = pd.DataFrame(rows)
         for annotator, figures in totals.items():
@@ -194,18 +200,6 @@ class Evaluator:
             for name, share in zip(self.authors, shares, strict=True)
         ]
 
-    def _lewidi_scores(self, cases: Sequence[Case]) -> Record:
-        """Of one item, over those of its annotators who were modelled."""
-        predicted = np.mean([case.prediction.label_probabilities for case in cases if case.prediction], axis=0)
-        gold = labels.soft_label(self.task, cases[0].item, [case.annotator for case in cases])
-        errors = [labels.perspectivist_error(self.task, case.label, case.gold) for case in cases]
-        return {
-            "annotator": EVERYONE,
-            "item": cases[0].item.id,
-            "lewidi_error": float(np.mean(errors)),
-            "lewidi_soft": labels.soft_distance(self.task, predicted, gold),
-        }
-
     def _panel_scores(self, by_annotator: Mapping[str, Sequence[Case]]) -> dict[str, float]:
         """Whether the models agree with one another as their annotators do."""
         if len(by_annotator) < 2:
@@ -223,6 +217,15 @@ class Evaluator:
             centres /= np.linalg.norm(centres, axis=1, keepdims=True)
             scores["bae"] = 1 - labels.relative_gap(truth, centres @ centres.T)
         return scores
+
+
+def _guesses(cases: Sequence[Case]) -> dict[str, soft_labels.Guess]:
+    """Of one item, by those of its annotators who were modelled."""
+    return {
+        case.annotator: soft_labels.Guess([case.label] if case.label else [], case.prediction.label_probabilities)
+        for case in cases
+        if case.prediction
+    }
 
 
 def _cross_nll(cases: Sequence[Case]) -> list[Record]:

@@ -50,7 +50,7 @@ class Bootstrap:
     def __init__(self, items: Sequence[str], seed: int = 0) -> None:
         self.items = sorted(set(items))
         shares_I = np.full(len(self.items), 1 / len(self.items))
-        self._counts_DI = seeds.generator("bootstrap", seed).multinomial(len(self.items), shares_I, DRAWS)
+        self._counts_DI = np.float64(seeds.generator("bootstrap", seed).multinomial(len(self.items), shares_I, DRAWS))
 
     def mean(self, items: pd.Series, values: pd.Series, weights: pd.Series) -> Resampled:
         """The weighted mean of `values`, where `items` says which item each belongs to."""

@@ -7,6 +7,7 @@ model is {}.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,8 +15,9 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from capo_jax.models import axes
+from capo_jax.models.attention import Memory
 from capo_jax.models.axes import Tree
-from capo_jax.models.transformer import Transformer, declare
+from capo_jax.models.transformer import Transformer, View, declare
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Policy:
         return traverse_util.unflatten_dict(factors)
 
     def variables(self, base: Tree, adapters: Tree, adapter_B: jax.Array | None = None) -> Tree:
-        """What `model.apply` takes. Row i uses adapter `adapter_B[i]`, which one adapter does not need."""
+        """What `apply` takes. Row i uses adapter `adapter_B[i]`, which one adapter does not need."""
         if "lora" not in adapters:
             return {"params": jax.tree.map(lambda w: w[0], adapters["params"]) if adapters else base}
 
@@ -64,6 +66,13 @@ class Policy:
             return w_LBRD * (self.alpha / self.rank) if path[-1] == "b" else w_LBRD
 
         return {"params": base, "lora": traverse_util.path_aware_map(for_rows, adapters["lora"])}
+
+    def apply(self, variables: Tree, tokens_BT: jax.Array, view: View, past: Memory | None = None) -> Any:
+        return self.model.apply(variables, tokens_BT, view, past)
+
+    def rates(self, path: tuple[str, ...], ndim: int) -> tuple[float, float]:
+        """As in transformers, biases and the gains of norms do not decay."""
+        return 1.0, float(ndim - (path[1] == self.model.STACK) == 2)
 
     def merged(self, base: Tree, adapter: Tree) -> Tree:
         """Plain weights that compute what one adapter on `base` does."""

@@ -63,5 +63,11 @@ def shardings(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
+def as_adapter(weights: Tree, declared: Tree, mesh: Mesh) -> Tree:
+    """`weights` in float32 under a leading axis of 1, laid out as they were `declared`."""
+    layout = shardings(place(declared, "float32", mesh))
+    return jax.jit(lambda tree: jax.tree.map(lambda w: w[None].astype("float32"), tree), out_shardings=layout)(weights)
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())

@@ -53,7 +53,7 @@ def begin(
     variables, (rows, prompt_slots), samples = policy.variables(base, adapter), prompts_BP.shape, len(temperatures)
     view = causal_view(prompt_slots, rows)
     view = view._replace(positions_BT=jnp.where(view.positions_BT < lengths_B[:, None], view.positions_BT, 0))
-    hidden_BPD, memory = policy.model.apply(variables, prompts_BP, view)
+    hidden_BPD, memory = policy.apply(variables, prompts_BP, view)
 
     dice = Dice(*jnp.broadcast_arrays(seeds_B[:, None], jnp.arange(samples), jnp.array(temperatures, jnp.float32)))
     hidden_BSD = jnp.repeat(hidden_BPD[jnp.arange(rows), lengths_B - 1][:, None], samples, axis=1)
@@ -80,7 +80,7 @@ def extend(policy: Policy, base: Tree, adapter: Tree, draft: Draft, last_step: i
         masks = (in_prompt_BP[:, None], own_past, jnp.eye(samples, dtype=bool))
         mask = jnp.concatenate([jnp.broadcast_to(m, (rows, samples, m.shape[-1])) for m in masks], axis=-1)
         view = View(positions_BS, jnp.concatenate([cache_positions, positions_BS], axis=1), mask)
-        hidden_BSD, new = policy.model.apply(variables, tokens_BS, view, draft.cache)
+        hidden_BSD, new = policy.apply(variables, tokens_BS, view, draft.cache)
         at = len(offsets_P) + step * samples
         cache = jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, at, 3), draft.cache, new)
         next_BS = jnp.where(tokens_BS == eos, eos, _choose(hidden_BSD, head_VD, draft.dice, step + 1))

@@ -44,7 +44,7 @@ class GPTNeo(Transformer):
     @nn.compact
     def __call__(self, tokens_BT: jax.Array, view: View, past: Memory | None = None) -> tuple[jax.Array, Memory]:
         arch = self.arch
-        x_BTD = embed(Table(arch.vocab_size, arch.width, "vocab", name="wte")(), tokens_BT, self.dtype)
+        x_BTD = embed(Table(arch.vocab_size, arch.width, "vocab", name="wte")(), tokens_BT, self.dtype, view.soft_BTD)
         x_BTD += embed(Table(arch.max_positions, arch.width, name="wpe")(), view.positions_BT, self.dtype)
         x_BTD, memory = self.stack(Block)(x_BTD, view, (jnp.array(arch.windows), past))
         if not arch.tied_head:

@@ -56,8 +56,12 @@ class Table(Weighted):
         return self.weight("weight", init, (self.entries, self.width), (self.axis, "embed"))
 
 
-def embed(table_VD: jax.Array, ids_BT: jax.Array, dtype: Any) -> jax.Array:
-    return constrain(constrain(table_VD, "vocab", None)[ids_BT].astype(dtype), "batch", None, None)
+def embed(table_VD: jax.Array, ids_BT: jax.Array, dtype: Any, soft_BTD: jax.Array | None = None) -> jax.Array:
+    """`soft_BTD` stands in wherever an id is negative."""
+    x_BTD = constrain(table_VD, "vocab", None)[ids_BT]
+    if soft_BTD is not None:
+        x_BTD = jnp.where(ids_BT[..., None] < 0, soft_BTD, x_BTD)
+    return constrain(x_BTD.astype(dtype), "batch", None, None)
 
 
 class Norm(Weighted):

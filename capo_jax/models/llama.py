@@ -62,7 +62,8 @@ class Llama(Transformer):
     @nn.compact
     def __call__(self, tokens_BT: jax.Array, view: View, past: Memory | None = None) -> tuple[jax.Array, Memory]:
         arch = self.arch
-        x_BTD = embed(Table(arch.vocab_size, arch.width, "vocab", name="embed_tokens")(), tokens_BT, self.dtype)
+        table_VD = Table(arch.vocab_size, arch.width, "vocab", name="embed_tokens")()
+        x_BTD = embed(table_VD, tokens_BT, self.dtype, view.soft_BTD)
         angles_BTh = view.positions_BT[..., None] * rope_frequencies(arch)
         x_BTD, memory = self.stack(Block)(x_BTD, (view.mask_BTS, jnp.cos(angles_BTh), jnp.sin(angles_BTh)), past)
         if not arch.tied_head:

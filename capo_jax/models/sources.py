@@ -11,11 +11,13 @@ from typing import Any
 
 from capo_jax import storage
 from capo_jax.errors import CapoError
+from capo_jax.models.bert import Bert
 from capo_jax.models.gpt_neo import GPTNeo
 from capo_jax.models.llama import Llama
 from capo_jax.models.transformer import Transformer
 
 DECODERS: dict[str, type[Transformer]] = {"llama": Llama, "gpt_neo": GPTNeo}
+ENCODERS: dict[str, type[Transformer]] = {"bert": Bert}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Source:
             return dict(self.preset)
         path = self._required("config.json")
         return storage.parse_json(storage.read_text(path), str(path))
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.config.get("model_type") in ENCODERS
 
     def build(self, families: Mapping[str, type[Transformer]] = DECODERS, **options: Any) -> Transformer:
         model_type = self.config.get("model_type", "")

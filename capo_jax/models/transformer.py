@@ -21,6 +21,7 @@ class View(NamedTuple):
     positions_BT: jax.Array
     key_positions_BS: jax.Array
     mask_BTS: jax.Array
+    soft_BTD: jax.Array | None = None  # The embeddings of tokens whose ids are negative.
 
 
 class Transformer(nn.Module):
@@ -98,3 +99,9 @@ def check_bounds(arch: Architecture, tokens: np.ndarray, length: int) -> None:
         )
     if length > arch.max_positions:
         raise CapoError(f"A prompt and its response take {length} positions, but the model has {arch.max_positions}.")
+
+
+def bucket(length: int, smallest: int = 32) -> int:
+    """The next of 32, 48, 64, 96, 128, ..., so that few shapes are compiled."""
+    power = max(smallest, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if smallest < length <= power * 3 // 4 else power

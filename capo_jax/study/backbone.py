@@ -20,7 +20,7 @@ from capo_jax.errors import CapoError, unknown
 from capo_jax.models import axes, transformer
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
-from capo_jax.models.sources import Source
+from capo_jax.models.sources import ENCODERS, Source
 from capo_jax.models.tokenizer import load_tokenizer, train_tokenizer
 from capo_jax.models.weights import load_weights
 from capo_jax.training import hosts, meshes
@@ -56,11 +56,12 @@ def family_of(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Backbone:
-    """`devices` are all of JAX's, unless given."""
+    """`devices` are all of JAX's, unless given. An encoder is always whole and in float32."""
 
     config: ConfigDict
     source: Source
     devices: tuple[Any, ...] | None = None
+    is_encoder: bool = False
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -68,12 +69,14 @@ class Backbone:
 
     @functools.cached_property
     def dtype(self) -> str:
-        if self.config.model.dtype != "auto":
-            return self.config.model.dtype
+        if self.is_encoder or self.config.model.dtype != "auto":
+            return "float32" if self.is_encoder else self.config.model.dtype
         return "float32" if (self.devices or jax.devices())[0].platform == "cpu" else "bfloat16"
 
     @functools.cached_property
     def policy(self) -> Policy:
+        if self.is_encoder:
+            return Policy(self.source.build(ENCODERS, remat=self.config.model.remat))
         model = self.source.build(dtype=jnp.dtype(self.dtype), remat=self.config.model.remat)
         return Policy(model, self.config.lora.rank, self.config.lora.alpha)
 

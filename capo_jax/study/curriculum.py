@@ -95,16 +95,17 @@ def make_recipe(experiment: Experiment, method: str) -> Recipe:
         experiment.backbone.policy,
         Objective(capo.loss, capo.beta, capo.nll_weight) if TRAINED[method].prefers else Objective(),
         config.batch.rows,
-        config.batch.microbatches or _default_microbatches(experiment, method),
+        microbatches(experiment, len(adapter_groups(experiment, method)[0])),
         config.optimizer.clip_norm,
         config.optimizer.weight_decay,
     )
 
 
-def _default_microbatches(experiment: Experiment, method: str) -> int:
-    """An accelerator takes the whole batch at once. One row fills a CPU, and more would only take memory."""
-    mesh = experiment.backbone.mesh
-    rows = len(adapter_groups(experiment, method)[0]) * experiment.config.batch.rows
+def microbatches(experiment: Experiment, adapters: int) -> int:
+    """By default an accelerator takes the whole batch at once. One row fills a CPU, and more would only take memory."""
+    if experiment.config.batch.microbatches:
+        return experiment.config.batch.microbatches
+    mesh, rows = experiment.backbone.mesh, adapters * experiment.config.batch.rows
     return math.ceil(rows / meshes.batch_shards(mesh)) if mesh.devices.flat[0].platform == "cpu" else 1
 
 

@@ -11,14 +11,16 @@ from ml_collections import ConfigDict
 from capo_jax import storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import ContrastPolicy
-from capo_jax.data.corpus import Corpus, Item
+from capo_jax.data.corpus import Corpus, Item, content
 from capo_jax.data.encoding import Codec
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
 from capo_jax.evaluation.item_scores import EVERYONE
+from capo_jax.evaluation.label_evaluator import LabelEvaluator
 from capo_jax.models import tokenizer
 from capo_jax.study.backbone import Backbone, find_source
-from capo_jax.study.methods import METHODS, TRAINED, Prompted, Rule
+from capo_jax.study.labelling import Labelling
+from capo_jax.study.methods import EXPLAINERS, LABELLERS, METHODS, TRAINED, Prompted, Rule
 from capo_jax.study.stages import Stage
 
 
@@ -73,6 +75,18 @@ class Experiment:
         return Backbone(self.config, find_source(self.config.model.name))
 
     @functools.cached_property
+    def labelling(self) -> Labelling:
+        return Labelling(self.config, self.corpus, self.workdir)
+
+    @functools.cached_property
+    def subject(self) -> Backbone:
+        """`model.name`, which may be an encoder if no method needs a decoder."""
+        needs_decoder = not all(name in LABELLERS or isinstance(METHODS[name], Rule) for name in self.config.methods)
+        if self.backbone.source.is_encoder and not needs_decoder:
+            return dataclasses.replace(self.backbone, is_encoder=True)
+        return self.backbone
+
+    @functools.cached_property
     def codec(self) -> Codec:
         return self.backbone.codec(self.backbone.make_tokenizer(self._training_text()), self.corpus.task)
 
@@ -83,6 +97,10 @@ class Experiment:
         wanted |= {"sft" for name in wanted if TRAINED[name].continues_sft}
         return [name for name in TRAINED if name in wanted]
 
+    @functools.cached_property
+    def explainers(self) -> list[str]:
+        return [name for name in self.config.methods if name in EXPLAINERS]
+
     def owners(self, method: str) -> tuple[str, ...]:
         """Whom `method` trains a model for."""
         return (EVERYONE,) if TRAINED[method].pooled else self.annotators
@@ -90,6 +108,9 @@ class Experiment:
     def held_out(self, split: str, annotator: str) -> list[Item]:
         items = self.corpus.splits[split][: self.config.eval.max_items or None]
         return [item for item in items if annotator == EVERYONE or item.by(annotator)]
+
+    def label_evaluator(self, split: str) -> LabelEvaluator:
+        return LabelEvaluator(self.corpus.task, self.held_out(split, EVERYONE), self.config.data.annotators, split)
 
     def learning_rate(self, method: str) -> float:
         config = self.config
@@ -102,17 +123,7 @@ class Experiment:
 
     def training_stage(self, method: str, annotator: str) -> Stage:
         config, kind = self.config, TRAINED[method]
-        inputs = {
-            "model": self._model,
-            "data": self.corpus.digests["train"],
-            "annotator": EVERYONE if kind.pooled else annotator,
-            "seed": config.seed,
-            "lora": config.lora.to_dict() if config.lora.rank else None,
-            "batch": [config.batch.rows, config.batch.row_length],
-            "optimizer": config.optimizer.to_dict(),
-            "learning_rate": self.learning_rate(method),
-            "epochs": self.epochs(method),
-        }
+        inputs = self._training_inputs(method, EVERYONE if kind.pooled else annotator)
         if kind.continues_sft:
             capo = config.capo
             inputs["sft"] = self.training_stage("sft", annotator).key
@@ -126,6 +137,14 @@ class Experiment:
             inputs["reference"] = self.reference_stage(annotator).key
         return Stage(self.workdir, "train", method, inputs)
 
+    def explainer_stage(self, method: str) -> Stage:
+        """It has SFT's settings. An oracle shares its twin's."""
+        inputs = self._training_inputs("sft", EVERYONE)
+        if not EXPLAINERS[method].bridged:
+            return Stage(self.workdir, "train", "posthoc", inputs)
+        inputs["bridge"] = [self.labelling.training_stage("passport", EVERYONE).key, self.config.prefix_bridge.joint]
+        return Stage(self.workdir, "train", "prefix_bridge", inputs)
+
     def reference_stage(self, annotator: str) -> Stage:
         return Stage(self.workdir, "reference", "reference", {"sft": self.training_stage("sft", annotator).key})
 
@@ -135,14 +154,18 @@ class Experiment:
             "method": method,
             "annotator": annotator,
             "split": split,
-            "items": storage.digest(self.held_out(split, annotator)),
+            "items": storage.digest(content(self.held_out(split, annotator))),
             "train": self.corpus.digests["train"],
         }
         if not isinstance(kind, Rule):
             inputs["sampling"] = [config.seed, config.eval.samples, config.eval.temperature]
-            inputs["model"] = self._model if isinstance(kind, Prompted) else self.training_stage(method, annotator).key
+        if method in TRAINED:
+            inputs["model"] = self.training_stage(method, annotator).key
+        if method in EXPLAINERS:
+            classifier = self.labelling.training_stage("passport", EVERYONE)
+            inputs["model"] = [self.explainer_stage(method).key, classifier.key, self.corpus.digests["dev"]]
         if isinstance(kind, Prompted):
-            inputs["ends"] = "with the explanation's line"
+            inputs |= {"model": self._model, "ends": "with the explanation's line"}
         if method == "few_shot":
             inputs["few_shot"] = config.few_shot.to_dict()
         return Stage(self.workdir, "predict", "predict", inputs)
@@ -153,6 +176,7 @@ class Experiment:
         return {
             (method, annotator, split): self.prediction_stage(method, annotator, split)
             for method in self.config.methods
+            if method not in LABELLERS
             for annotator in self.annotators
             for split in self.config.eval.splits
             if self.held_out(split, annotator)
@@ -161,12 +185,14 @@ class Experiment:
     @functools.cached_property
     def score_stage(self) -> Stage:
         encoder = self.config.eval.encoder
-        if encoder and not self.dry:
+        if encoder and self.prediction_stages and not self.dry:
             source = find_source(encoder)
             encoder = [source.config, source.fingerprint, tokenizer.fingerprint(tokenizer.load_tokenizer(source.name))]
         inputs = {
             "predictions": [stage.key for stage in self.prediction_stages.values()],
             "evaluators": [self.whole_corpus.digests["train"], encoder],
+            "labels": [stage.key for stage in self.labelling.prediction_stages.values()],
+            "scored": [self.config.data.annotators, self.config.eval.max_items] if self.labelling.methods else None,
         }
         return Stage(self.workdir, "score", "score", inputs)
 
@@ -174,7 +200,22 @@ class Experiment:
         training = [self.training_stage(m, owner) for m in self.trained_methods for owner in self.owners(m)]
         needs_reference = any(TRAINED[method].prefers for method in self.trained_methods)
         references = [self.reference_stage(annotator) for annotator in self.annotators if needs_reference]
-        return [*training, *references, *self.prediction_stages.values(), self.score_stage]
+        rivals = [*self.labelling.stages(), *map(self.explainer_stage, self.explainers)]
+        return [*rivals, *training, *references, *self.prediction_stages.values(), self.score_stage]
+
+    def _training_inputs(self, method: str, annotator: str) -> dict[str, Any]:
+        config = self.config
+        return {
+            "model": self._model,
+            "data": self.corpus.digests["train"],
+            "annotator": annotator,
+            "seed": config.seed,
+            "lora": config.lora.to_dict() if config.lora.rank else None,
+            "batch": [config.batch.rows, config.batch.row_length],
+            "optimizer": config.optimizer.to_dict(),
+            "learning_rate": self.learning_rate(method),
+            "epochs": self.epochs(method),
+        }
 
     @functools.cached_property
     def _model(self) -> dict[str, Any]:

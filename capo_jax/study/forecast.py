@@ -79,5 +79,5 @@ def forecast(workdir: Workdir) -> list[CellForecast]:
         stages = {key: name for name, key, _ in stage_costs(experiment, known)}
         shared = {name: owners[key] for key, name in stages.items() if owners.setdefault(key, cell.index) != cell.index}
         cost = total([known[key] for key in stages if owners[key] == cell.index])
-        forecasts.append(CellForecast(cell, experiment.backbone.parameters["total"], cost, shared))
+        forecasts.append(CellForecast(cell, experiment.subject.parameters["total"], cost, shared))
     return forecasts

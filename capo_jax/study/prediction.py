@@ -18,7 +18,9 @@ from capo_jax.storage import Record
 from capo_jax.study import stages
 from capo_jax.study.backbone import find_source
 from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods import METHODS, Prompted, Rule
+from capo_jax.study.explaining import Explaining
+from capo_jax.study.label_prediction import predict_labels, read_guesses
+from capo_jax.study.methods import METHODS, Explainer, Prompted, Rule
 from capo_jax.study.stages import Attempt
 from capo_jax.study.training import trained_adapter
 from capo_jax.training import hosts
@@ -29,6 +31,7 @@ SCORES_FILE = "scores.json"
 
 
 def predict_and_score(experiment: Experiment) -> None:
+    predict_labels(experiment.labelling)
     for place, stage in experiment.prediction_stages.items():
         stages.complete_one(stage, functools.partial(_predict, experiment, *place))
     stages.complete_one(experiment.score_stage, functools.partial(_score, experiment))
@@ -56,6 +59,8 @@ def _predict(experiment: Experiment, method: str, annotator: str, split: str, at
     counts = {}
     if isinstance(kind, Rule):
         predictions = [kind.predict(history, item) for item in items]
+    elif isinstance(kind, Explainer):
+        predictions = Explaining(experiment, method).predict(annotator, split)
     else:
         codec, title = experiment.codec, f"{method} {annotator} on {split}"
         preambles = kind.preambles(history, items, config) if isinstance(kind, Prompted) else [""] * len(items)
@@ -104,6 +109,20 @@ def _likelihoods(
 
 def _score(experiment: Experiment, attempt: Attempt) -> Record:
     log.info("Scoring")
+    scores = Scores()
+    generations = _score_answers(experiment, scores) if experiment.prediction_stages else []
+    for split in experiment.config.eval.splits:
+        evaluator = experiment.label_evaluator(split)
+        evaluator.score_floors(scores)
+        for method, stage in experiment.labelling.prediction_stages.items():
+            evaluator.score(read_guesses(stage, split), method, scores)
+    content = {**vars(scores), "generations": generations}
+    hosts.on_leader(lambda: storage.write_json(attempt.folder / SCORES_FILE, content))
+    return {}
+
+
+def _score_answers(experiment: Experiment, scores: Scores) -> list[Record]:
+    """Adds the methods that answer for one annotator at a time. Returns their generations."""
     config, corpus = experiment.config, experiment.whole_corpus
     embed = Embedder(find_source(config.eval.encoder)) if config.eval.encoder else None
     evaluator = Evaluator(corpus.task, corpus.splits["train"], embed)
@@ -118,13 +137,10 @@ def _score(experiment: Experiment, attempt: Attempt) -> Record:
         pairs = zip(experiment.held_out(split, annotator), predictions, strict=True)
         cases.setdefault((method, split), []).extend(Case(annotator, *pair) for pair in pairs)
 
-    scores = Scores()
     for (method, split), own in cases.items():
         if own:
             evaluator.score(own, method, split, scores)
-    content = {**vars(scores), "generations": _generations(cases)}
-    hosts.on_leader(lambda: storage.write_json(attempt.folder / SCORES_FILE, content))
-    return {}
+    return _generations(cases)
 
 
 def _generations(cases: dict[tuple[str, str], list[Case]]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""The tables of a work directory: results.csv, scores.csv, matrices.csv and comparisons.csv."""
+"""The tables of a work directory: results.csv, scores.csv, matrices.csv, comparisons.csv and receipt.json."""
 
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from capo_jax.evaluation.evaluator import HUMAN
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.storage import Record
 from capo_jax.study.config import result_settings
+from capo_jax.study.methods import label_rivalries
 from capo_jax.study.workdir import Cell, Workdir
 
 RESULT_COLUMNS = (
@@ -64,6 +65,12 @@ class Results:
                 groups.setdefault(storage.digest(shared), []).append(cell)
         return list(groups.values())
 
+    @functools.cached_property
+    def receipts(self) -> list[Record]:
+        """A cell that the first release finished has none, until it is run again."""
+        path = self.workdir.root / "receipt.json"
+        return storage.read_json(path)["cells"] if path.exists() else []
+
     def scores_of(self, cells: Iterable[Cell], split: str) -> pd.DataFrame:
         return self.scores[self.scores.cell.isin([cell.index for cell in cells]) & (self.scores.split == split)]
 
@@ -75,7 +82,7 @@ class Results:
 
     @functools.cached_property
     def comparisons(self) -> pd.DataFrame:
-        """CAPO against each other method, and SFT against the human, on each metric that items have."""
+        """CAPO against each other method, each against the human, and label models against their controls."""
         rows = [row for cells in self.replicates for row in self._compare(cells)]
         return pd.DataFrame(rows, columns=list(COMPARISON_COLUMNS))
 
@@ -83,6 +90,7 @@ class Results:
         settings = cells[0].settings
         others = [method for method in (*settings["methods"], HUMAN) if method != "capo"]
         pairs = [("capo", other) for other in others] + [(other, HUMAN) for other in others[:-1]]
+        pairs += label_rivalries(settings["methods"])
         place = {
             "cells": " ".join(str(c.index) for c in cells),
             "dataset": settings["data.source"],
@@ -91,9 +99,11 @@ class Results:
         for split in settings["eval.splits"]:
             scores = self.scores_of(cells, split)
             bootstrap = statistics.Bootstrap(scores["item"].tolist()) if len(scores) else None
-            for method, baseline in pairs:
-                for metric in item_scores.metric_names(scores):
-                    rows = statistics.differences(scores, metric, method, baseline)
+            frames = {method: own.dropna(axis=1, how="all") for method, own in scores.groupby("method")}
+            for method, baseline in (pair for pair in pairs if set(pair) <= frames.keys()):
+                both = pd.concat([frames[method], frames[baseline]], join="inner")
+                for metric in item_scores.metric_names(both):
+                    rows = statistics.differences(both, metric, method, baseline)
                     parts = dict(list(rows.groupby("annotator"))) | {EVERYONE: rows} if len(rows) else {}
                     for annotator, own in parts.items():
                         resampled, seeds = statistics.resample(own, bootstrap), self.seeds_of(own)
@@ -124,6 +134,8 @@ def collect(workdir: Workdir) -> Results:
     _write(workdir.root / "scores.csv", score_columns, items)
     _write(workdir.root / "matrices.csv", MATRIX_COLUMNS, matrices)
     _write(workdir.root / "results.csv", RESULT_COLUMNS, totals)
+    receipts = [{"cell": index, **record["receipt"]} for index, record in records.items() if "receipt" in record]
+    storage.write_json(workdir.root / "receipt.json", {"cells": receipts})
     results = Results.read(workdir)
     _write(workdir.root / "comparisons.csv", COMPARISON_COLUMNS, results.comparisons.to_dict("records"))
     # A worker that finished meanwhile may have written fuller tables, which ours have just replaced.
@@ -135,13 +147,15 @@ def _finished(workdir: Workdir) -> dict[int, Record]:
 
 
 def _result_row(index: int, record: Record, row: Record) -> Record:
-    settings, parameters = record["settings"], record["parameters"]
-    flops = {name: model["flops"] for name, model in record["models"].get(row["method"], {}).items()}
+    settings, rival = record["settings"], record.get("rivals", {}).get(row["method"], {})
+    parameters = rival.get("parameters", record["parameters"])
+    models = {EVERYONE: rival} if rival else record["models"].get(row["method"], {})
+    flops = {name: model["flops"] for name, model in models.items()}
     return row | {
         "cell": index,
         "dataset": settings["data.source"],
-        "model": settings["model.name"],
-        "family": record["model"]["family"],
+        "model": rival.get("model", settings["model.name"]),
+        "family": rival.get("family", record["model"]["family"]),
         "seed": settings["seed"],
         "parameters": parameters["total"],
         "non_embedding_parameters": parameters["non_embedding"],

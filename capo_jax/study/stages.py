@@ -21,7 +21,7 @@ from capo_jax.storage import Record
 from capo_jax.training import hosts
 
 # Raise one whenever a change of code alters what that kind of stage gives.
-VERSIONS = {"train": 1, "reference": 1, "predict": 1, "score": 1}
+VERSIONS = {"train": 1, "reference": 1, "predict": 1, "features": 1, "classify": 1, "label": 1, "score": 2}
 
 _POLL_SECONDS = 1.0
 

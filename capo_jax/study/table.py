@@ -7,6 +7,7 @@ import pandas as pd
 from capo_jax.console import print_table
 from capo_jax.evaluation.evaluator import HUMAN
 from capo_jax.evaluation.item_scores import EVERYONE
+from capo_jax.study.methods import LABELLERS
 from capo_jax.study.results import Results
 from capo_jax.study.workdir import Cell
 
@@ -22,6 +23,16 @@ _COLUMNS = {
     "rouge_l": "ROUGE-L",
     "parse_rate": "parsed",
     "stop_rate": "stopped",
+}
+_LABEL_COLUMNS = {
+    "micro_f1": "F1",
+    "cross_entropy": "cross-entropy",
+    "manhattan": "Manhattan",
+    "brier": "Brier",
+    "lewidi_error": "LeWiDi error",
+    "lewidi_soft": "LeWiDi soft",
+    "majority_accuracy": "majority right",
+    "minority_accuracy": "minority right",
 }
 _COMPARED = ("attribution", "nll", "preference_margin", "label_accuracy")
 
@@ -40,19 +51,35 @@ def print_results(results: Results, cell: Cell) -> None:
         totals = results.totals_of([cell], split)
         if totals.empty:
             continue
-        values = totals.set_index(["annotator", "method", "metric"]).value
-        annotators = [name for name in totals.annotator.unique() if name != EVERYONE]
-        shown = {column: title for column, title in _COLUMNS.items() if _applies(column, totals)}
-        rows = [
-            [annotator, method, *(number(_value(values, annotator, method, column)) for column in shown)]
-            for annotator in ([*annotators, EVERYONE] if len(annotators) > 1 else annotators)
-            for method in settings["methods"]
-        ]
         print(f"\n{settings['model.name']} on {settings['data.source']}, {split} split")
         print(f"Cell {cell.index}: {cell.title}\n" if cell.title else "")
-        print_table(["annotator", "method", *shown.values()], rows, text_columns=2)
-        _print_comparisons(results, cell, split)
-        _print_warnings(totals)
+        if answering := [method for method in settings["methods"] if method not in LABELLERS]:
+            _print_answers(totals[totals.method.isin([*answering, HUMAN])], answering)
+            _print_comparisons(results, cell, split)
+            _print_warnings(totals)
+        if labelling := [method for method in settings["methods"] if method in LABELLERS]:
+            print(end="\n" if answering else "")
+            _print_labels(totals, labelling)
+
+
+def _print_answers(totals: pd.DataFrame, methods: list[str]) -> None:
+    values = totals.set_index(["annotator", "method", "metric"]).value
+    annotators = [name for name in totals.annotator.unique() if name != EVERYONE]
+    shown = {column: title for column, title in _COLUMNS.items() if _applies(column, totals)}
+    rows = [
+        [annotator, method, *(number(_value(values, annotator, method, column)) for column in shown)]
+        for annotator in ([*annotators, EVERYONE] if len(annotators) > 1 else annotators)
+        for method in methods
+    ]
+    print_table(["annotator", "method", *shown.values()], rows, text_columns=2)
+
+
+def _print_labels(totals: pd.DataFrame, methods: list[str]) -> None:
+    values = totals[totals.annotator == EVERYONE].set_index(["method", "metric"]).value
+    rows = [[name, *(number(values.get((name, metric), math.nan)) for metric in _LABEL_COLUMNS)] for name in methods]
+    print_table(["method", *_LABEL_COLUMNS.values()], rows)
+    floor = number(values[HUMAN, "cross_entropy"])
+    print(f"\nThe floor of cross-entropy is {floor}. `capo report` gives intervals and the receipt.")
 
 
 def _applies(column: str, totals: pd.DataFrame) -> bool:

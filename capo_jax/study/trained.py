@@ -49,6 +49,8 @@ class TrainedCell:
 
     def adapter(self, annotators: str, method: str = "capo") -> Tree:
         """`annotators` is a name, or a blend such as "Ann1=0.7,Ann2=0.3"."""
+        if method in self.record.get("rivals", {}):
+            raise CapoError(f"{method} is scored on held-out items only. It cannot answer new items, or be exported.")
         models = look_up(self.record["models"], method, "trained method of this run")
         shares = {EVERYONE: 1.0} if EVERYONE in models else parse_blend(annotators, models)
         source = self.backbone.source

@@ -18,12 +18,12 @@ from capo_jax.study.backbone import Backbone
 from capo_jax.study.curriculum import Curriculum, adapter_groups, make_curricula, make_recipe
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods import TRAINED
-from capo_jax.study.stages import Attempt, Stage
+from capo_jax.study.stages import Attempt
+from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, send_curve, trainer_for
 from capo_jax.training import checkpoints, hosts
 from capo_jax.training.loop import Trainee, Trainer
-from capo_jax.training.tracking import Curve, Tracker
+from capo_jax.training.tracking import Tracker
 
-CURVE_FILE = "metrics.jsonl"
 _REFERENCE_FILE = "reference.jsonl"
 _CUTS = {
     "prompts_cut": "prompts were cut to data.max_prompt_tokens",
@@ -41,12 +41,8 @@ def train(experiment: Experiment, method: str, tracker: Tracker) -> None:
                 stages.complete_one(experiment.reference_stage(annotator), work)
         own_stages = [experiment.training_stage(method, annotator) for annotator in group]
         stages.complete(own_stages, functools.partial(_train_group, experiment, method, tracker))
-        for annotator, stage in zip(group, own_stages, strict=True):  # Also if another cell trained it.
-            tracker.curve(f"{method}/{annotator}", stage.key, storage.read_records(stage.output(CURVE_FILE)))
-
-
-def checkpoint_of(stage: Stage) -> epath.Path:
-    return stage.folder / stage.record()["checkpoint"]
+        for annotator, stage in zip(group, own_stages, strict=True):
+            send_curve(tracker, f"{method}/{annotator}", stage)
 
 
 def read_adapter(backbone: Backbone, checkpoint: epath.Path) -> Tree:
@@ -58,21 +54,9 @@ def trained_adapter(experiment: Experiment, method: str, annotator: str) -> Tree
 
 
 def make_trainer(experiment: Experiment, method: str, attempts: Sequence[Attempt] = ()) -> Trainer:
-    def check_leases() -> None:
-        for attempt in attempts:
-            attempt.hold.check()
-
-    config, backbone = experiment.config, experiment.backbone
-    recipe, learning_rate = make_recipe(experiment, method), experiment.learning_rate(method)
-    return Trainer(
-        recipe,
-        backbone.frozen,
-        backbone.mesh,
-        learning_rate,
-        config.optimizer.warmup,
-        **config.train,
-        before_save=check_leases,
-    )
+    recipe, backbone = make_recipe(experiment, method), experiment.backbone
+    learning_rate = experiment.learning_rate(method)
+    return trainer_for(experiment.config, recipe, backbone.frozen, backbone.mesh, learning_rate, attempts)
 
 
 def reference_bundles(experiment: Experiment, annotator: str) -> dict[str, Bundle]:
@@ -127,14 +111,10 @@ def _train_group(experiment: Experiment, method: str, tracker: Tracker, attempts
     trainees = [_trainee(experiment, method, tracker, *pair) for pair in zip(attempts, curricula, strict=True)]
     make_trainer(experiment, method, attempts).train(trainees, f"{method} {', '.join(names)}")
 
-    records = []
-    for attempt, trainee, curriculum in zip(attempts, trainees, curricula, strict=True):
-        attempt.hold.check()
-        trainee.curve.save()
-        final = trainee.checkpoints.keep_newest()
-        checkpoint = f"{final.parent.name}/{final.name}"
-        records.append({"checkpoint": checkpoint, "counts": curriculum.counts, **training_cost(experiment, curriculum)})
-    return records
+    return [
+        {**finish_training(attempt, trainee), "counts": curriculum.counts, **training_cost(experiment, curriculum)}
+        for attempt, trainee, curriculum in zip(attempts, trainees, curricula, strict=True)
+    ]
 
 
 def _trainee(
@@ -156,7 +136,4 @@ def _trainee(
         tokens = sum(len(response) for bundle in dev for response in bundle.responses)
         return -sum(map(sum, backbone.runner(weights, interruptible=False).score(dev))) / tokens if dev else None
 
-    listener = functools.partial(tracker.curve, f"{method}/{annotator}", attempt.stage.key)
-    curve = Curve(attempt.folder / CURVE_FILE, [folder / CURVE_FILE for folder in attempt.earlier], listener)
-    saves = checkpoints.Checkpoints(attempt.folder, attempt.earlier)
-    return Trainee(annotator, curriculum.stream, initial, dev_nll, saves, curve)
+    return make_trainee(method, annotator, curriculum.stream, initial, dev_nll, tracker, attempt)

@@ -8,6 +8,8 @@ from ml_collections import ConfigDict
 from capo_jax.data.contrasts import POLICIES
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
+from capo_jax.evaluation.soft_labels import DISTANCES
+from capo_jax.perspectives.ensembles import SIGNS
 from capo_jax.study.config import flatten
 from capo_jax.study.methods import METHODS
 from capo_jax.training.objectives import LOSSES
@@ -18,26 +20,20 @@ _CHOICES: dict[str, Collection[str]] = {
     "capo.loss": LOSSES,
     "capo.contrast": POLICIES,
     "few_shot.selection": ("random", "nearest"),
+    "soft_bce.shares": ("votes", "intensity"),
+    "edo.sign": SIGNS,
+    "edo.calibration": DISTANCES,
     "eval.splits": ("dev", "test"),
     "wandb.mode": ("offline", "online", "disabled"),
 }
 # All other numbers must be above zero.
 _MAY_BE_ZERO = {
-    *(
-        "seed",
-        "data.max_items",
-        "data.folds",
-        "data.fold",
-        "data.split_seed",
-        "lora.rank",
-        "mesh.data",
-        "mesh.fsdp",
-        "eval.max_items",
-    ),
-    "batch.microbatches",
+    *("seed", "data.max_items", "data.folds", "data.fold", "data.split_seed", "lora.rank", "eval.max_items"),
+    *("mesh.data", "mesh.fsdp", "batch.microbatches", "encoder.learning_rate", "classifier.weight_decay"),
+    *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }
-_AT_MOST = {"data.train_fraction": 1, "optimizer.warmup": 1, "seed": 2**31 - 1}
+_AT_MOST = {"data.train_fraction": 1, "optimizer.warmup": 1, "edo.members": 10, "seed": 2**31 - 1}
 
 
 def validate(config: ConfigDict) -> None:

@@ -15,7 +15,7 @@ from capo_jax.data.packing import Bundle, Ids, Rows
 from capo_jax.models import decoding
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree, constrain
-from capo_jax.models.transformer import check_bounds
+from capo_jax.models.transformer import bucket, check_bounds
 from capo_jax.training import meshes
 from capo_jax.training.scoring import response_logprobs
 
@@ -31,7 +31,7 @@ class Continuation(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="policy")
 def _score_rows(policy: Policy, base: Tree, adapter: Tree, rows: Rows) -> jax.Array:
-    return constrain(response_logprobs(policy.model, policy.variables(base, adapter), rows), None, None)
+    return constrain(response_logprobs(policy, policy.variables(base, adapter), rows), None, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Runner:
             return [[] for _ in bundles]
         longest = max(len(prompt) + len(response) for prompt, response in sequences)
         check_bounds(self.policy.model.arch, np.array([max(p + r) for p, r in sequences]), longest)
-        length = self.row_length if longest <= self.row_length else _bucket(longest + self.row_length // 2)
+        length = self.row_length if longest <= self.row_length else bucket(longest + self.row_length // 2)
         pieces = [(index, piece) for index, bundle in enumerate(bundles) for piece in packing.split(bundle, length)]
         rows = packing.assign([piece for _, piece in pieces], length)
 
@@ -101,7 +101,7 @@ class Runner:
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         for members in self._batches([[index] for index in by_length], size, title):
             indices = [index for row in members for index in row]
-            prompts_BP = np.zeros((size, _bucket(len(prompts[indices[0]]))), np.int32)
+            prompts_BP = np.zeros((size, bucket(len(prompts[indices[0]]))), np.int32)
             lengths_B, seeds_B = np.zeros((2, size), np.int32)
             for slot, index in enumerate(indices):
                 lengths_B[slot], seeds_B[slot] = len(prompts[index]), seeds[index]
@@ -154,9 +154,3 @@ def _ending(ids: Ids, limit: int, eos: int, is_whole: Callable[[Ids], bool] | No
     if is_whole and is_whole(text):
         return Continuation(next(text[:end] for end in range(len(text) + 1) if is_whole(text[:end])), True)
     return Continuation(text, eos in ids) if eos in ids or len(ids) == limit else None
-
-
-def _bucket(length: int) -> int:
-    """The next of 32, 48, 64, 96, 128, ..., so that few shapes are compiled."""
-    power = max(32, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if 32 < length <= power * 3 // 4 else power

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from capo_jax.console import progress_bar
 from capo_jax.data import pipeline
-from capo_jax.data.packing import Rows
+from capo_jax.data.packing import AnyRows
 from capo_jax.errors import Preempted, RunError
 from capo_jax.models import axes
 from capo_jax.models.axes import Tree
@@ -87,12 +87,12 @@ class Trainer:
         if stop:
             raise Preempted(f"Stopped on SIGTERM, with {title} saved. Run the same command to continue.")
 
-    def batches(self, streams: Sequence[pipeline.RowStream], starts: Sequence[int]) -> Iterable[Rows]:
+    def batches(self, streams: Sequence[pipeline.RowStream], starts: Sequence[int]) -> Iterable[AnyRows]:
         """This process's part of each global batch."""
         size = self.recipe.batch_rows(len(streams), self.mesh)
         return pipeline.batches(streams, starts, meshes.local_slots(size, self.mesh))
 
-    def steps(self, state: State, batches: Iterable[Rows], totals: Sequence[int]) -> Iterator[tuple[State, Metrics]]:
+    def steps(self, state: State, batches: Iterable[AnyRows], totals: Sequence[int]) -> Iterator[tuple[State, Metrics]]:
         """Dispatches one step after another, and waits for none. Each state is donated to the next step.
 
         `totals` are the lengths of the adapters' schedules.

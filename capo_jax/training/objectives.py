@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from capo_jax.data.packing import Rows
+from capo_jax.models.adapters import Policy
+from capo_jax.models.axes import Tree
+from capo_jax.training.scoring import response_logprobs
 
 
 class Comparison(NamedTuple):
@@ -48,6 +51,16 @@ class Objective:
     loss: str | None = None
     beta: float = 0.1
     nll_weight: float = 1.0
+
+    def sums(self, policy: Policy, base: Tree, weights: Tree, rows: Rows, adapter_B: jax.Array) -> dict[str, jax.Array]:
+        return self(response_logprobs(policy, policy.variables(base, weights, adapter_B), rows), rows)
+
+    def counts(self, rows: Rows) -> dict[str, jax.Array]:
+        return {
+            "tokens": jnp.where(rows.lengths > 0, rows.last + 1, 0).max(axis=1),
+            "pairs": (rows.contrasts >= 0).sum(axis=(1, 2)),
+            "paired": (rows.contrasts[..., 0] >= 0).sum(axis=1),
+        }
 
     def __call__(self, logprobs_BR: jax.Array, rows: Rows) -> dict[str, jax.Array]:
         """For each row, sums over its targets. "loss" is trained on, and the rest are watched."""

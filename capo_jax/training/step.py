@@ -9,22 +9,43 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from capo_jax.data.packing import Rows
+from capo_jax.data.packing import AnyRows
 from capo_jax.models import axes
-from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.training import meshes
-from capo_jax.training.objectives import PAIR_METRICS, Objective
-from capo_jax.training.scoring import response_logprobs
+from capo_jax.training.objectives import PAIR_METRICS
 
 Metrics = dict[str, jax.Array]
+
+
+class Trainable(Protocol):
+    """What is trained: a language model's `Policy`, or a classifier. It is hashable, and holds no weights."""
+
+    def declare(self, count: int = 1) -> Tree:
+        """Shapes and logical axes of `count` adapters."""
+
+    def rates(self, path: tuple[str, ...], ndim: int) -> tuple[float, float]:
+        """One weight's shares of the learning rate and of the weight decay."""
+
+
+Trained = TypeVar("Trained", bound=Trainable)
+
+
+class Loss(Protocol):
+    """Both methods give a figure for each row [B]."""
+
+    def sums(self, policy: Any, base: Tree, weights: Tree, rows: AnyRows, adapter_B: jax.Array) -> Metrics:
+        """Over the row's targets. "loss" is trained on, and the rest are watched."""
+
+    def counts(self, rows: AnyRows) -> Metrics:
+        """At least "tokens". "paired" counts the targets that PAIR_METRICS are averaged over."""
 
 
 class State(NamedTuple):
@@ -48,11 +69,11 @@ class Schedule(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(Generic[Trained]):
     """All that the compiled step depends on, besides shapes."""
 
-    policy: Policy
-    objective: Objective
+    policy: Trained
+    objective: Loss
     rows_per_adapter: int = 1
     microbatches: int = 1
     clip_norm: float = 1.0
@@ -71,12 +92,12 @@ def fresh_state(weights: Tree) -> State:
     return State(weights, jax.vmap(_ADAM.init)(weights))
 
 
-def state_shapes(policy: Policy, adapters: int, mesh: Mesh) -> State:
+def state_shapes(policy: Trainable, adapters: int, mesh: Mesh) -> State:
     weights = axes.place(policy.declare(adapters), jnp.float32, mesh)
     return State(weights, optax.ScaleByAdamState(axes.placed((adapters,), jnp.int32, (None,), mesh), weights, weights))
 
 
-def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: Rows) -> tuple[Tree, Metrics]:
+def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: AnyRows) -> tuple[Tree, Metrics]:
     """The gradient of each adapter's mean loss over its targets in the global batch, and metrics [A]."""
     policy, adapters, size = recipe.policy, len(jax.tree.leaves(weights)[0]), len(rows.tokens)
     adapter_B = jnp.minimum(jnp.arange(size) // recipe.rows_per_adapter, adapters - 1)
@@ -86,21 +107,19 @@ def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: Rows) -> tuple[Tr
 
     # Counted before the batch is split, so that microbatches add sums and never average averages.
     targets_A = jnp.maximum(totals(rows.is_target.sum(axis=1), adapter_B), 1)
-    paired_A = jnp.maximum(totals((rows.contrasts[..., 0] >= 0).sum(axis=1), adapter_B), 1)
+    counts = {name: totals(counts_B, adapter_B) for name, counts_B in recipe.objective.counts(rows).items()}
+    paired_A = jnp.maximum(counts.pop("paired", 0), 1)
 
     @functools.partial(jax.grad, has_aux=True)
-    def of_part(weights: Tree, rows: Rows, adapter_B: jax.Array) -> tuple[jax.Array, Metrics]:
-        logprobs_BR = response_logprobs(policy.model, policy.variables(base, weights, adapter_B), rows)
+    def of_part(weights: Tree, rows: AnyRows, adapter_B: jax.Array) -> tuple[jax.Array, Metrics]:
         metrics = {
             name: totals(sums_B, adapter_B) / (paired_A if name in PAIR_METRICS else targets_A)
-            for name, sums_B in recipe.objective(logprobs_BR, rows).items()
+            for name, sums_B in recipe.objective.sums(policy, base, weights, rows, adapter_B).items()
         }
         return metrics["loss"].sum(), metrics
 
     grads, metrics = _accumulate(functools.partial(of_part, weights), recipe.microbatches, rows, adapter_B)
-    tokens_B = jnp.where(rows.lengths > 0, rows.last + 1, 0).max(axis=1)
-    pairs_B = (rows.contrasts >= 0).sum(axis=(1, 2))
-    return grads, metrics | {"tokens": totals(tokens_B, adapter_B), "pairs": totals(pairs_B, adapter_B)}
+    return grads, metrics | counts
 
 
 def _accumulate(function: Callable, parts: int, *batch: Tree) -> Tree:
@@ -131,9 +150,8 @@ def update(recipe: Recipe, state: State, grads: Tree, schedule: Schedule) -> tup
     directions, optimizer = _ADAM.update(clipped, state.optimizer)
 
     def move(path: tuple, weight: jax.Array, direction: jax.Array) -> jax.Array:
-        # As in transformers, biases and the gains of norms do not decay.
-        is_matrix = weight.ndim - (path[1].key == recipe.policy.model.STACK) == 2
-        return weight - learning_rate * (direction + recipe.weight_decay * is_matrix * weight)
+        pace, decay = recipe.policy.rates(tuple(part.key for part in path), weight.ndim)
+        return weight - pace * learning_rate * (direction + recipe.weight_decay * decay * weight)
 
     moved = State(jax.tree.map_with_path(move, state.weights, directions), optimizer)
     state = optax.tree.where(step < schedule.steps, moved, state)
@@ -144,7 +162,7 @@ def update(recipe: Recipe, state: State, grads: Tree, schedule: Schedule) -> tup
 def make_step(recipe: Recipe, adapters: int, mesh: Mesh) -> jax.stages.Wrapped:
     """(base, state, rows, schedule) -> (state, metrics). Call it under `jax.set_mesh(mesh)`."""
 
-    def train_step(base: Tree, state: State, rows: Rows, schedule: Schedule) -> tuple[State, Metrics]:
+    def train_step(base: Tree, state: State, rows: AnyRows, schedule: Schedule) -> tuple[State, Metrics]:
         grads, metrics = gradients(recipe, base, state.weights, rows)
         grads = jax.lax.with_sharding_constraint(grads, state_shardings.weights)
         state, update_metrics = jax.vmap(functools.partial(update, recipe))(state, grads, schedule)

@@ -28,7 +28,7 @@ def measure(model, rank, mesh):
     recipe = step.Recipe(policy, Objective("pairwise", 0.3), rows_per_adapter=3)
     rows = support.packed(bundles, 64)[: 3 * adapters]
     size = recipe.batch_rows(adapters, mesh)
-    batch = meshes.put_batch(packing.stack(rows + [packing.empty_like(rows[0])] * (size - len(rows))), size, mesh)
+    batch = meshes.put_batch(packing.stack(rows + [rows[0].blank()] * (size - len(rows))), size, mesh)
 
     def placed(count):
         shardings = axes.shardings(step.state_shapes(policy, count, mesh).weights)

@@ -21,6 +21,7 @@ USUAL_NAMES = {
     "explanation": ("explanation rationale reason", "justification reasoning explanations rationales reasons"),
     "split": ("split", "partition"),
     "round": ("round", "session pass repeat", "time timestamp", "date datetime created_at"),
+    "intensity": (),  # Only data.intensity_column names it.
 }
 _INPUT_NAMES = re.compile(
     r"(text|sentence|question|premise|hypothesis|context|statement|review|post|reply|tweet|passage|prompt)_?\d?"
@@ -95,6 +96,8 @@ def find_layout(table: Table, options: ReadOptions) -> Layout:
             f"{table.name}: no {missing[0]} column among {', '.join(map(repr, list(table.columns)[:30]))[:600]}. "
             f"Name it with data.{missing[0]}_column, or give each annotator a column such as Ann1_label."
         )
+    if wide and "intensity" in single:
+        raise CapoError(f"{table.name}: data.intensity_column needs a table with one annotation a row.")
     layout = Layout({r: name for r, name in single.items() if not (wide and r in ("label", "explanation"))}, wide)
     layout.others = dict.fromkeys(inputs, "input")
     rest = [name for name in table.columns if name not in layout.described()]

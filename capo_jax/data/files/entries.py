@@ -1,11 +1,12 @@
 """Annotations, and annotators' traits, from the rows of a table."""
 
 import functools
+import re
 
 from capo_jax import storage
 from capo_jax.data.corpus import Annotation
 from capo_jax.data.files import columns
-from capo_jax.data.files.collection import Collection
+from capo_jax.data.files.collection import Collection, Place
 from capo_jax.data.files.tables import Table
 from capo_jax.errors import CapoError
 
@@ -42,7 +43,8 @@ def add_table(into: Collection, table: Table, split: str) -> None:
                 if labels[row] or texts[row]
             ]
         else:
-            given = [Annotation(cells["annotator"][row], cells["label"][row], cells["explanation"][row], when)]
+            answer = (cells[role][row] for role in ("annotator", "label", "explanation"))
+            given = [Annotation._make((*answer, when, _intensity(cells["intensity"][row], place)))]
         for annotation in given:
             into.add(place, annotations, annotation)
         if not given:
@@ -64,6 +66,12 @@ def trait_key(header: list[str]) -> str:
     """The column that names the annotator in a table of metadata."""
     ids = [name for name in header if columns.normal(name) in ("id", "name")]
     return next(iter(columns.usual(header, "annotator") + ids), "")
+
+
+def _intensity(cell: str, place: Place) -> str:
+    if cell and not re.fullmatch(r"\d{1,15}([.,]\d+)?", cell, re.A):
+        raise CapoError(f"{place()}: the intensity {cell[:40]!r} is not a number of 0 or more.")
+    return cell.replace(",", ".")
 
 
 def _add_traits(into: Collection, annotators: list[str], traits: dict[str, list[str]]) -> None:

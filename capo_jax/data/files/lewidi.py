@@ -42,8 +42,9 @@ def add_entries(into: Collection, entries: Mapping[str, Any], name: str, file_sp
             if len(votes) != len(explanations):
                 raise CapoError(f"{place()}: {len(votes)} labels but {len(explanations)} explanations.")
             for vote, explanation in zip(votes, explanations, strict=True):
-                into.add(place, annotations, Annotation(*vote, clean(as_text(explanation), name, "item", item_id)))
-            _add_groups(into, [annotator for annotator, _ in votes], other)
+                reason = clean(as_text(explanation), name, "item", item_id)
+                into.add(place, annotations, vote._replace(explanation=reason))
+            _add_groups(into, [vote.annotator for vote in votes], other)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             raise CapoError(f"{place()}: not a LeWiDi entry: {cause}.") from error
@@ -56,7 +57,7 @@ def _inputs(given: Any) -> Mapping[str, Any]:
     return given if isinstance(given, dict) else {"text": given}
 
 
-def _votes(entry: Mapping[str, Any], place: str) -> Iterator[tuple[str, str]]:
+def _votes(entry: Mapping[str, Any], place: str) -> Iterator[Annotation]:
     given = entry["annotations"] or {}
     if not isinstance(given, dict):
         names, labels = entry["annotators"].split(","), given.split(",")
@@ -64,10 +65,12 @@ def _votes(entry: Mapping[str, Any], place: str) -> Iterator[tuple[str, str]]:
             raise CapoError(f"{place}: {len(names)} annotators but {len(labels)} labels.")
     for name, own in given.items() if isinstance(given, dict) else zip(names, labels, strict=True):
         for label in own if isinstance(own, list) else as_text(own).split(","):
-            if label.strip():
-                # ConvAbuse's ratings run from -3 to 1, and its task is whether one is below 0.
-                is_rating = _CONVABUSE_TASK.fullmatch(entry.get("annotation task", ""))
-                yield name.strip(), str(int(float(label) < 0)) if is_rating else label.strip()
+            if label.strip() and _CONVABUSE_TASK.fullmatch(entry.get("annotation task", "")):
+                # Its ratings run from -3 to 1, and its task is whether one is below 0.
+                is_abusive = float(label) < 0
+                yield Annotation(name.strip(), str(int(is_abusive)), "", intensity=f"{-float(label):g}" * is_abusive)
+            elif label.strip():
+                yield Annotation(name.strip(), label.strip(), "")
 
 
 def _add_groups(into: Collection, annotators: list[str], other: Mapping[str, Any]) -> None:

@@ -19,6 +19,7 @@ class ReadOptions:
     explanation_column: str = ""
     split_column: str = ""
     round_column: str = ""
+    intensity_column: str = ""
     input_columns: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     scale: str = "auto"

@@ -78,7 +78,7 @@ def _levels(
     """Draws each method's line, and the human's level. Returns the x of all points."""
     placed: list[float] = []
     for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
-        for method in findings.methods:
+        for method in findings.answering:
             rungs = [rung for rung in ladder.rungs if x_of(rung, method) > 0]
             style = {"color": _COLOURS[method], "marker": marker, "label": _label(findings, method, ladder.name)}
             placed += (x := [x_of(rung, method) for rung in rungs])
@@ -124,7 +124,7 @@ def trade_off(findings: Findings) -> Figure:
     figure, (axes,) = pages.panels(1, size=(6.5, 3.6))
     for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
         for rung, rise in zip(ladder.rungs, itertools.cycle((4, -9))):  # Neighbours' labels take turns.
-            for method in findings.methods:
+            for method in findings.answering:
                 nll, attribution = rung.interval("nll", method).estimate, rung.interval("attribution", method)
                 if not math.isnan(nll):
                     style = {
@@ -174,7 +174,7 @@ def ablation(findings: Findings, key: str, rungs: Mapping[str, Mapping[Any, Rung
     for axes, metric in zip(panels, findings.compared, strict=True):
         for (others, own), marker in zip(rungs.items(), itertools.cycle(_MARKERS)):
             present = [value for value in values if value in own]
-            for method in findings.methods:
+            for method in findings.answering:
                 label = f"{method} ({others})" if len(rungs) > 1 else method
                 intervals = [own[value].interval(metric, method) for value in present]
                 _draw(

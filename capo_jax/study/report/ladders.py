@@ -10,8 +10,10 @@ import pandas as pd
 from capo_jax.evaluation import item_scores, statistics
 from capo_jax.evaluation.evaluator import HUMAN
 from capo_jax.evaluation.item_scores import EVERYONE
+from capo_jax.evaluation.soft_labels import DISTANCES
 from capo_jax.evaluation.statistics import Resampled
 from capo_jax.study.config import Settings, result_settings, shown
+from capo_jax.study.methods import LABELLERS, PASSPORTS
 from capo_jax.study.results import REPLICATE_KEYS, Results
 from capo_jax.study.workdir import Cell
 
@@ -21,7 +23,11 @@ _QUESTION_KEYS = (
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens"),
 )
-_LOWER_IS_BETTER = ("nll", "bits_per_byte", "lewidi_", "style_kl", "dic", "copy_rate")
+_LOWER_IS_BETTER = ("nll", "bits_per_byte", "lewidi_", "style_kl", "dic", "copy_rate", "soft_bce", *DISTANCES)
+
+
+def is_lower_better(metric: str) -> bool:
+    return metric.startswith(_LOWER_IS_BETTER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Findings:
 
     Attributes:
         selection: The dev metric by which each method's setting is chosen, where several ran. By default,
-            the main metric.
+            the main metric, and for label models the one that they are made for.
         choices: (model, method, setting), filled in as ladders are made, as are `warnings`.
     """
 
@@ -88,8 +94,9 @@ class Findings:
     choices: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.selection = self.selection or self.main_metric
+    def selection_for(self, method: str) -> str:
+        own = "lewidi_error" if method in PASSPORTS else "cross_entropy" if method in LABELLERS else self.main_metric
+        return self.selection or own
 
     @functools.cached_property
     def groups(self) -> list[list[Cell]]:
@@ -102,6 +109,11 @@ class Findings:
     @functools.cached_property
     def methods(self) -> list[str]:
         return list(dict.fromkeys(method for cells in self.groups for method in cells[0].settings["methods"]))
+
+    @functools.cached_property
+    def answering(self) -> list[str]:
+        """The methods that answer for one annotator at a time. Label models have a section of their own."""
+        return [method for method in self.methods if method not in LABELLERS]
 
     @functools.cached_property
     def main_metric(self) -> str:
@@ -129,8 +141,11 @@ class Findings:
             settings, varied = cells[0].settings, cells[0].varied
             if self.split in settings["eval.splits"]:
                 family = self.results.totals_of(cells, self.split).family.iloc[0]
+                tuning = "LoRA" if settings["lora.rank"] else "full tuning"
+                if not self.answering:
+                    tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
                 question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
-                name = ", ".join([family, "LoRA" if settings["lora.rank"] else "full tuning", *question])
+                name = ", ".join([family, tuning, *question])
                 sorted_groups.setdefault(name, {}).setdefault(settings["model.name"], []).append(cells)
         return [
             Ladder(name, sorted(map(self._choose_rung, models.values()), key=lambda rung: rung.parameters))
@@ -160,14 +175,15 @@ class Findings:
         keys, model = tuned_keys([cells[0].settings for cells in candidates]), candidates[0][0].settings["model.name"]
         if not keys:
             return candidates[0]
-        values = [self._dev_value(cells, method) for cells in candidates]
+        selection = self.selection_for(method)
+        values = [self._dev_value(cells, method, selection) for cells in candidates]
         if any(map(math.isnan, values)):
             if any(len(self.results.scores_of(cells, "dev")) == 0 for cells in candidates):
                 self._warn(f"Several settings of {model} ran, but not all on dev. The first is shown, not the best.")
             return candidates[0]
         if len(set(values)) == 1:  # The settings do not reach this method.
             return candidates[0]
-        best = values.index((min if self.selection.startswith(_LOWER_IS_BETTER) else max)(values))
+        best = values.index((min if is_lower_better(selection) else max)(values))
         settings = candidates[best][0].settings
         tied = [cells[0].settings for cells, value in zip(candidates, values, strict=True) if value == values[best]]
         keys = [key for key in keys if key not in tuned_keys(tied)]
@@ -178,9 +194,9 @@ class Findings:
             self._warn("Settings were chosen on dev and are reported on dev, so the figures are optimistic.")
         return candidates[best]
 
-    def _dev_value(self, cells: list[Cell], method: str) -> float:
+    def _dev_value(self, cells: list[Cell], method: str, metric: str) -> float:
         scores = self.results.scores_of(cells, "dev")
-        return item_scores.mean(scores[scores.method == method], self.selection)
+        return item_scores.mean(scores[scores.method == method], metric)
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings:

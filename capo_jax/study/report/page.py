@@ -13,7 +13,8 @@ from capo_jax.errors import CapoError, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.storage import Record
 from capo_jax.study.config import shown
-from capo_jax.study.report import figures, verdicts
+from capo_jax.study.methods import LABELLERS
+from capo_jax.study.report import figures, labels, receipts, verdicts
 from capo_jax.study.report.ladders import Findings, Rung, tuned_keys
 from capo_jax.study.results import REPLICATE_KEYS, Results
 from capo_jax.study.workdir import Cell
@@ -54,15 +55,22 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
     if selection and selection not in item_scores.metric_names(results.scores):
         raise unknown("metric to select by", selection, item_scores.metric_names(results.scores))
     datasets = [Findings(results, name, selection) for name in results.totals.dataset.unique()]
-    sentences = [verdicts.verdict(findings, ladder) for findings in datasets for ladder in findings.ladders]
+    sentences = [
+        verdict(findings, ladder)
+        for findings in datasets
+        for ladder in findings.ladders
+        for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
+        if methods
+    ]
 
     page, folder = pages.Page(f"Scaling report: {workdir.name}"), workdir.root / "report"
     for sentence in sentences:
         page.text(sentence, "lead")
     if missing := [str(cell.index) for cell in workdir.cells if cell.index not in finished]:
         page.text(f"Missing: cell {', '.join(missing)} of {len(workdir.cells)}. The last table says why.", "warning")
-    for warning in (warning for findings in datasets for warning in findings.warnings):
-        page.text(warning, "warning")
+    for findings in datasets:
+        for warning in findings.warnings:
+            page.text(f"{findings.dataset}: {warning}" if len(datasets) > 1 else warning, "warning")
     page.text(
         "Intervals are 95% bootstrap intervals over held-out items, paired, and not corrected for the number of "
         "comparisons. They do not cover the luck of training: only the spread over seeds speaks of that."
@@ -70,7 +78,8 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
     with pages.plotting():
         for findings in datasets:
             suffix = "-" + re.sub(r"\W+", "_", findings.dataset) if len(datasets) > 1 else ""
-            for section in (_gains, _levels, _ablations, _curves, _generations):
+            of_answers = (_gains, _levels, _ablations) if findings.answering else ()
+            for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
                 section(_Writer(page, folder, suffix), findings)
     page.heading("Cells")
     _Writer(page, folder, "").table("cells", (_cell_row(cell, cell.index in finished) for cell in workdir.cells))
@@ -89,8 +98,42 @@ def _gains(writer: _Writer, findings: Findings) -> None:
         caption = "The human's own level is dashed: above it is exaggeration. NLL compares only within one tokenizer."
         writer.figure("trade_off", figures.trade_off(findings), f"Attribution against its cost. {caption}")
     writer.table("fits", verdicts.fit_rows(findings), "Trends with size. A slope is for each tenfold growth")
-    choices = [dict(zip(("model", "method", "setting"), choice, strict=True)) for choice in findings.choices]
-    writer.table("choices", choices, f"The settings chosen by dev {findings.selection}")
+
+
+def _choices(writer: _Writer, findings: Findings) -> None:
+    rows = [
+        {"model": model, "method": method, "setting": setting, "chosen by dev": findings.selection_for(method)}
+        for model, method, setting in findings.choices
+    ]
+    writer.table("choices", rows, "The settings that were chosen")
+
+
+def _labels(writer: _Writer, findings: Findings) -> None:
+    if not labels.methods_of(findings):
+        return
+    rungs = [(ladder, rung) for ladder in findings.ladders for rung in ladder.rungs]
+    scores = [list(labels.score_rows(findings, *pair)) for pair in rungs]
+    writer.page.heading(f"{findings.dataset}: label models")
+    for number, ((ladder, rung), rows) in enumerate(zip(rungs, scores, strict=True)):
+        caption = f"{rung.model} ({ladder.name}), on {findings.split}. Only F1 is better when higher."
+        if rows:
+            writer.figure(f"labels-{number}", labels.figure(rows), f"{caption} The floor is dashed.")
+    writer.table("labels", (row for rows in scores for row in rows), "The scores, with intervals")
+    differences = (row for pair in rungs for row in labels.difference_rows(findings, *pair))
+    writer.table("label_differences", differences, "Each model minus its controls")
+
+
+def _receipts(writer: _Writer, findings: Findings) -> None:
+    cells = {cells[0].index: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
+    for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
+        cell = cells[receipt["cell"]]
+        if number == 0:
+            writer.page.heading(f"{findings.dataset}: receipts")
+            writer.page.text("An annotator is in the minority where their label is not the item's commonest.")
+        title = f"Cell {cell.index}{cell.title and f' ({cell.title})'}"
+        writer.table(f"receipt-{cell.index}", receipts.fact_rows(receipt), f"{title}: what it was run on")
+        rows = receipts.score_rows(receipt, findings.split)
+        writer.table(f"sides-{cell.index}", rows, f"{title}: the majority and the minority, on {findings.split}")
 
 
 def _levels(writer: _Writer, findings: Findings) -> None:
@@ -106,7 +149,7 @@ def _levels(writer: _Writer, findings: Findings) -> None:
     writer.page.heading(f"{findings.dataset}: every metric")
     caption = "A figure of a whole set, such as macro-F1, has no interval."
     writer.figure("parameters", figures.metrics_against(findings, metrics, flops=False), f"Against size. {caption}")
-    if any(rung.flops(method) > 0 for rung in rungs for method in findings.methods):
+    if any(rung.flops(method) > 0 for rung in rungs for method in findings.answering):
         caption = "Against the FLOPs of all annotators' training, with the stages that each method continues from."
         writer.figure("flops", figures.metrics_against(findings, metrics, flops=True), caption)
 
@@ -121,7 +164,7 @@ def _ablations(writer: _Writer, findings: Findings) -> None:
             others = " ".join(f"{other}={shown(cells[0].settings[other])}" for other in keys if other != key)
             lines.setdefault(others, {})[cells[0].settings[key]] = cells
         rungs: dict[str, dict[Any, Rung]] = {
-            others: {value: findings.rung(dict.fromkeys(findings.methods, cells)) for value, cells in own.items()}
+            others: {value: findings.rung(dict.fromkeys(findings.answering, cells)) for value, cells in own.items()}
             for others, own in lines.items()
             if len(own) > 1
         }
@@ -147,16 +190,20 @@ def _curves(writer: _Writer, findings: Findings) -> None:
     root = findings.results.workdir.root
     histories: dict[str, dict[str, list[list[Record]]]] = {}
     for title, record in _records(findings):
-        for method, models in record["models"].items():
-            histories.setdefault(method, {})[title] = [storage.read_records(root / m["curve"]) for m in models.values()]
+        paths = {method: [model["curve"] for model in own.values()] for method, own in record["models"].items()}
+        for method, rival in record.get("rivals", {}).items():
+            if rival["curves"] not in paths.values():  # Ensembles share their members, and an oracle its twin.
+                paths[LABELLERS[method].model if method in LABELLERS else method] = rival["curves"]
+        for method, own in paths.items():
+            histories.setdefault(method, {})[title] = [storage.read_records(root / path) for path in own]
     if histories:
         writer.page.heading(f"{findings.dataset}: training")
-        caption = f"One line for each annotator, smoothed, for the first seed of up to {_CELLS_SHOWN} settings."
+        caption = f"A smoothed line for each annotator or member, for the first seed of up to {_CELLS_SHOWN} settings."
         writer.figure("curves", figures.curves(histories), caption)
 
 
 def _generations(writer: _Writer, findings: Findings) -> None:
-    for number, (title, record) in enumerate(_records(findings)):
+    for number, (title, record) in enumerate(_records(findings) if findings.answering else []):
         if number == 0:
             writer.page.heading(f"{findings.dataset}: generations")
             writer.page.text(

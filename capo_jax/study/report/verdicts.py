@@ -10,7 +10,7 @@ from capo_jax.study.report.ladders import Findings, Ladder
 BASELINES = ("sft_continued", "sft")
 
 
-def _shown(interval: Interval) -> str:
+def shown_interval(interval: Interval) -> str:
     return f"{interval.estimate:+.3f} [{interval.low:+.3f}, {interval.high:+.3f}]"
 
 
@@ -18,7 +18,7 @@ def _directions(intervals: Sequence[Interval]) -> str:
     """As in "higher at 2 of 3 sizes", or nothing if no interval excludes zero."""
     counts = {"higher": sum(i.low > 0 for i in intervals), "lower": sum(i.high < 0 for i in intervals)}
     if len(intervals) == 1:
-        return next((f"{word} ({_shown(intervals[0])})" for word, count in counts.items() if count), "")
+        return next((f"{word} ({shown_interval(intervals[0])})" for word, count in counts.items() if count), "")
     return " and ".join(f"{word} at {count} of {len(intervals)} sizes" for word, count in counts.items() if count)
 
 
@@ -53,7 +53,7 @@ def verdict(findings: Findings, ladder: Ladder) -> str:
             ("grows" if interval.low > 0 else "shrinks") if interval.excludes_zero else "shows no detectable change"
         )
         unit = "for each tenfold growth" if kind == "slope" else "between two sizes, which is no slope"
-        sentences.append(f"The difference in {words} {change} with size: {_shown(interval)} {unit}.")
+        sentences.append(f"The difference in {words} {change} with size: {shown_interval(interval)} {unit}.")
     return " ".join(sentences)
 
 
@@ -78,7 +78,7 @@ def gain_rows(findings: Findings) -> Iterator[Record]:
 
 
 def fit_rows(findings: Findings) -> Iterator[Record]:
-    subjects = [("capo", baseline) for baseline in BASELINES] + [(method, None) for method in findings.methods]
+    subjects = [("capo", baseline) for baseline in BASELINES] + [(method, None) for method in findings.answering]
     for ladder in findings.ladders:
         for method, baseline in subjects:
             for metric in findings.compared:
@@ -102,7 +102,7 @@ def fit_rows(findings: Findings) -> Iterator[Record]:
 def level_rows(findings: Findings, metrics: Sequence[str]) -> Iterator[Record]:
     for ladder in findings.ladders:
         for rung in ladder.rungs:
-            for method in [*findings.methods, "human"]:
+            for method in [*findings.answering, "human"]:
                 figures = {metric: rung.interval(metric, method).estimate for metric in metrics}
                 yield {
                     "ladder": ladder.name,

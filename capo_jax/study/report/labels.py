@@ -1,0 +1,73 @@
+"""What the report says of label models: their scores, their differences from their controls, and a figure."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from capo_jax import pages
+from capo_jax.evaluation.evaluator import HUMAN
+from capo_jax.storage import Record
+from capo_jax.study.methods import LABELLERS, label_rivalries
+from capo_jax.study.report.ladders import Findings, Ladder, Rung, is_lower_better
+from capo_jax.study.report.verdicts import shown_interval
+
+METRICS = ("micro_f1", "cross_entropy", "manhattan", "brier", "lewidi_error", "lewidi_soft", "label_accuracy")
+
+# (method, control, metric): what each rival claims.
+_CLAIMS = (
+    *((f"edo_{members}", "train_mean", "cross_entropy") for members in ("random", "per_annotator")),
+    *((f"edo_{members}", f"uniform_{members}", "cross_entropy") for members in ("random", "per_annotator")),
+    ("soft_ce", "majority_vote", "cross_entropy"),
+    ("passport", "passport_blind", "lewidi_error"),
+)
+
+
+def methods_of(findings: Findings) -> list[str]:
+    return [method for method in findings.methods if method in LABELLERS]
+
+
+def verdict(findings: Findings, ladder: Ladder) -> str:
+    """Of the ladder's largest model."""
+    rung, claims = ladder.rungs[-1], []
+    for method, control, metric in _CLAIMS:
+        if difference := rung.estimate(metric, method, control):
+            interval = difference.interval()
+            change = "better than" if (interval.estimate < 0) == is_lower_better(metric) else "worse than"
+            change = change if interval.excludes_zero else "not detectably different from"
+            claims.append(f"{method} is {change} {control} in {metric.replace('_', ' ')}, {shown_interval(interval)}")
+    found = "; ".join(claims) or "no label model ran beside its control"
+    return f"On {findings.dataset} ({findings.split}), {found}."
+
+
+def score_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Record]:
+    for method in [*methods_of(findings), HUMAN]:
+        for metric in METRICS:
+            if found := rung.estimate(metric, method):
+                place = {"ladder": ladder.name, "model": rung.model, "method": method, "metric": metric}
+                yield place | found.interval()._asdict() | {"items": found.items}
+
+
+def difference_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Record]:
+    for method, control in label_rivalries(findings.methods):
+        for metric in METRICS:
+            if found := rung.estimate(metric, method, control):
+                place = {"ladder": ladder.name, "model": rung.model, "comparison": f"{method} - {control}"}
+                yield place | {"metric": metric} | found.interval()._asdict() | {"items": found.items}
+
+
+def figure(rows: list[Record]) -> Figure:
+    """Of one model's `score_rows`. The floor is dashed."""
+    methods = list(dict.fromkeys(row["method"] for row in rows if row["method"] != HUMAN))
+    drawn, panels = pages.panels(len(METRICS) - 1, columns=3, size=(3.1, 0.8 + 0.17 * len(methods)))
+    for index, (axes, metric) in enumerate(zip(panels, METRICS, strict=False)):
+        for row in (row for row in rows if row["metric"] == metric):
+            if row["method"] == HUMAN:
+                axes.axvline(row["estimate"], color="black", linestyle="--", linewidth=1)
+                continue
+            errors = np.maximum([[row["estimate"] - row["low"]], [row["high"] - row["estimate"]]], 0)
+            colour = pages.COLOURS[row["method"] in {method for method, *_ in _CLAIMS} - {"soft_ce"}]
+            axes.errorbar(row["estimate"], methods.index(row["method"]), xerr=errors, fmt="o", ms=4, color=colour)
+        axes.set_yticks(range(len(methods)), methods if index % 3 == 0 else [""] * len(methods))
+        axes.set(title=metric, ylim=(len(methods) - 0.5, -0.5))
+    return drawn

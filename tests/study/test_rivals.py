@@ -1,0 +1,218 @@
+"""Label models and explainers, from a user's file to the report."""
+
+import csv
+import json
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from capo_jax import cli, load_config, run, storage
+from capo_jax.errors import CapoError
+from capo_jax.study.experiment import Experiment
+from capo_jax.study.methods import LABELLERS
+from tests import support
+
+SMALL = {
+    "classifier.hidden": 16,
+    "classifier.epochs": 12,
+    "classifier.learning_rate": 1e-2,
+    "edo.members": 4,
+    "eval.splits": ("test",),
+    "wandb.mode": "disabled",
+}
+EXPLAINING = {"lora.rank": 4, "sft.epochs": 4, "sft.learning_rate": 2e-2, "eval.samples": 1, "eval.max_items": 6}
+
+
+def write_planted(path, spoil_test=False):
+    """A synthetic corpus. Two annotators say yes to two of three words, one to a single word, and one tosses a coin."""
+    rng, words = np.random.default_rng(0), ["red", "blue", "green"]
+    with path.open("w") as file:
+        writer = csv.writer(file)
+        writer.writerow(["item_id", "split", "text", "annotator", "label", "explanation", "strength"])
+        for index in range(240):
+            split, level = ("train", "train", "dev", "test")[index % 4], rng.integers(3)
+            says = {"<b>lax": level > 0, "lax too": level > 0, "strict": level > 1, "coin": rng.random() < 0.5}
+            for name, yes in (says | ({"new": level > 0} if split == "test" else {})).items():
+                label = "yes" if yes != (spoil_test and split == "test") else "no"
+                text = f"{words[level]} " * 4 + str(index % 7)
+                writer.writerow([index, split, text, name, label, name, 3 if label == "no" else level + 1])
+    return str(path)
+
+
+def settings(source, tiny_model, **more):
+    return {"data.source": source, "model.name": str(tiny_model("bert")), **SMALL, **more}
+
+
+def pooled(totals, metric):
+    return totals[(totals.metric == metric) & (totals.annotator == "all")].set_index("method").value
+
+
+@pytest.fixture(scope="module")
+def planted_run(tmp_path_factory, tiny_model):
+    """Every label model but the random members', which the full tests add."""
+    folder = tmp_path_factory.mktemp("rivals")
+    methods = ("train_mean", "soft_ce", "passport_blind", "passport", "uniform_per_annotator", "edo_per_annotator")
+    given = settings(write_planted(folder / "planted.csv"), tiny_model, methods=methods)
+    return folder / "run", given, run(load_config("edo", given), folder / "run")
+
+
+def test_passport_beats_its_blind_twin_and_edo_the_train_mean(planted_run):
+    table = pd.read_csv(planted_run[0] / "comparisons.csv").query("annotator == 'all'")
+    high = table.set_index(["method", "baseline", "metric"]).high
+    assert high["passport", "passport_blind", "lewidi_error"] < 0
+    assert high["edo_per_annotator", "train_mean", "cross_entropy"] < 0
+    assert high["soft_ce", "train_mean", "cross_entropy"] < 0
+    accuracy = planted_run[2].query("method == 'passport' and metric == 'label_accuracy'").set_index("annotator").value
+    assert accuracy["strict"] > 0.9 and accuracy["new"] > 0.7
+
+
+def test_the_receipt_says_what_ran_and_the_report_shows_it(planted_run, capsys):
+    (receipt,) = storage.read_json(planted_run[0] / "receipt.json")["cells"]
+    assert receipt["annotators"]["coverage"] == dict.fromkeys(["<b>lax", "coin", "lax too", "strict"], 1)
+    assert [(own["items"], own["unseen_annotators"]) for own in receipt["splits"].values()] == [
+        (120, 0),
+        (60, 0),
+        (60, 1),
+    ]
+    cross_entropy = pooled(planted_run[2], "cross_entropy")
+    assert receipt["baselines"]["test"]["train_mean"]["cross_entropy"] == pytest.approx(
+        cross_entropy["train_mean"], 1e-5
+    )
+    edo = receipt["methods"]["edo_per_annotator"]
+    assert edo["backbone"].endswith(", frozen") and edo["ensemble"]["diversity_sign"] in ("keep", "suppress")
+    weights = np.array(list(edo["ensemble"]["members"].values()))
+    assert edo["ensemble"]["effective_size"] == pytest.approx(1 / np.square(weights).sum())
+    served = {name: own["scores"]["test"]["minority_accuracy"] for name, own in receipt["methods"].items()}
+    assert served["passport"] > 0.2 > served["passport_blind"]
+
+    assert cli.main(["report", str(planted_run[0])]) == 0
+    assert "passport is better than passport_blind in lewidi error" in capsys.readouterr().out
+    page = (planted_run[0] / "report/index.html").read_text()
+    assert "effective_size" in page and "&lt;b&gt;lax" in page and "<b>lax" not in page
+
+
+def test_capos_run_has_a_receipt_too(finished_run):
+    (receipt,) = storage.read_json(finished_run[0] / "receipt.json")["cells"]
+    assert receipt["annotators"]["targets"] == ["Ann1", "Ann2"] and receipt["seeds"]["seed"] == 0
+    assert 0 < receipt["methods"]["capo"]["scores"]["dev"]["majority_probability"] < 1
+
+
+def explain(folder, planted_run, tiny_model, source, methods, **more):
+    """By method, what was generated for one annotator."""
+    given = planted_run[1] | EXPLAINING | {"data.source": source, "data.annotators": "strict", "methods": methods}
+    given |= {"encoder.name": given["model.name"], "model.name": str(tiny_model("llama")), "data.max_items": 24}
+    totals = run(load_config("smoke", given | more), folder)
+    record = storage.read_json(next(folder.glob("cells/*/cell.json")))
+    return totals, {own["method"]: storage.read_records(folder / own["path"]) for own in record["predictions"]}
+
+
+def starts(predictions):
+    return [prediction["greedy"]["text"].split("\n")[0] for prediction in predictions]
+
+
+def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(planted_run, tiny_model, tmp_path):
+    source = write_planted(tmp_path / "spoilt.csv", spoil_test=True)
+    methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")
+    totals, found = explain(tmp_path / "run", planted_run, tiny_model, source, methods)
+    record = storage.read_json(next(tmp_path.glob("run/cells/*/cell.json")))
+    guessed = storage.read_records(tmp_path / "run" / record["guesses"]["passport"])[:6]
+    predicted = [f"Label: {row['guesses']['strict']['labels'][0]}" for row in guessed]
+    gold = pd.read_csv(source).query("split == 'test' and annotator == 'strict'").label[:6]
+    assert starts(found["posthoc"]) == starts(found["prefix_bridge"]) == predicted
+    assert starts(found["posthoc_oracle"]) == [f"Label: {label}" for label in gold] != predicted
+
+    own = [row["guesses"]["strict"]["probabilities"] for row in guessed]
+    of_labels = [np.log(p[label == "yes"] / sum(p)) for p, label in zip(own, gold, strict=True)]
+    assert [row["likelihoods"][2]["label_logprob"] for row in found["posthoc"]] == pytest.approx(of_labels, abs=1e-5)
+    assert set(pooled(totals, "attribution").index) == {"human", *methods[1:]}
+    assert set(totals.model[totals.method == "passport"]) == {planted_run[1]["model.name"]}
+
+
+@pytest.mark.parametrize(
+    ("changed", "redone"),
+    [
+        ({"edo.l2": 0.1}, {"label", "score"}),
+        ({"eval.max_items": 3}, {"score"}),
+        ({"passport.gamma": 1}, {"passport", "passport_blind", "label", "score"}),
+        ({"lora.rank": 2, "sft.epochs": 9, "capo.beta": 1, "train.eval_every": 1}, set()),
+        (
+            {"encoder.max_tokens": 9},
+            {"features", "soft_ce", "passport", "passport_blind", "per_annotator", "label", "score"},
+        ),
+    ],
+)
+def test_a_setting_redoes_just_the_stages_that_read_it(changed, redone, planted_run):
+    before, after = (Experiment(load_config("edo", planted_run[1] | own)).stages() for own in ({}, changed))
+    assert {stage.name for stage in after if stage.key not in {each.key for each in before}} == redone
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"soft_bce.shares": "intensity", "methods": "soft_bce"}, "has none. Set data.intensity_column"),
+        ({"data.intensity_column": "text"}, r"planted.csv, line 2: the intensity '.*' is not a number"),
+        ({"encoder.name": "llama-nano"}, "has model_type 'llama'. Supported: bert"),
+        ({"methods": "sft"}, "has model_type 'bert'. Supported: llama"),
+        ({"edo.members": 11}, "at most 10"),
+    ],
+)
+def test_mistakes_get_one_message(changed, message, planted_run, tmp_path):
+    with pytest.raises(CapoError, match=message):
+        run(load_config("edo", planted_run[1] | changed), tmp_path)
+
+
+@pytest.mark.full
+def test_every_label_model_learns_and_none_reads_the_test_labels(tiny_model, tmp_path):
+    guesses = []
+    for spoilt in (False, True):
+        more = {"methods": tuple(LABELLERS), "data.intensity_column": "strength", "soft_bce.shares": "intensity"}
+        given = settings(write_planted(tmp_path / "planted.csv", spoilt), tiny_model, **more)
+        totals = run(load_config("edo", given), folder := tmp_path / str(spoilt))
+        record = storage.read_json(next(folder.glob("cells/*/cell.json")))
+        guesses.append({method: (folder / path).read_text() for method, path in record["guesses"].items()})
+        if not spoilt:
+            f1 = pooled(totals, "micro_f1")
+            assert (f1.drop("train_mean") > f1["train_mean"] + 0.1).all()
+    assert guesses[0] == guesses[1]
+
+
+@pytest.mark.full
+def test_a_fine_tuned_encoder_moves_at_its_own_rate_and_feeds_a_joint_bridge(planted_run, tiny_model, tmp_path):
+    more = {"encoder.learning_rate": 1e-3, "prefix_bridge.joint": True, "data.max_items": 60, "edo.members": 2}
+    methods = ("train_mean", "passport", "edo_random", "prefix_bridge", "prefix_bridge_oracle")
+    totals, _ = explain(tmp_path, planted_run, tiny_model, planted_run[1]["data.source"], methods, **more)
+    assert pooled(totals, "label_accuracy")["passport"] == 1 and not list(tmp_path.glob("stages/features-*"))
+    assert pooled(totals, "nll_label")["prefix_bridge"] > 0
+    sizes = totals[totals.method == "passport"].iloc[0]
+    assert sizes.trainable_parameters > sizes.parameters
+
+
+@pytest.mark.full
+def test_passport_beats_its_twin_on_a_scale(tiny_model, tmp_path):
+    table = pd.read_csv(write_planted(tmp_path / "planted.csv"))
+    table["label"] = 2 * (table.label == "yes") + 2 * table.annotator.str.contains("lax") - 2
+    table.to_csv(tmp_path / "rated.csv", index=False)
+    given = settings(str(tmp_path / "rated.csv"), tiny_model, methods=("passport", "passport_blind"))
+    totals = run(load_config("passport", given), tmp_path / "run")
+    assert all(
+        (found := pooled(totals, name))["passport"] < found["passport_blind"]
+        for name in ("lewidi_error", "lewidi_soft")
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_killed_ensemble_resumes_to_the_same_results_on_any_mesh(devices, planted_run, tmp_path):
+    given = planted_run[1] | {"train.checkpoint_every": 5}
+    flags = support.flags({key: ",".join(v) if isinstance(v, tuple) else v for key, v in given.items()})
+    arguments = ["run", "--config", "edo", *flags, "--workdir", tmp_path]
+    process = support.start(*arguments)
+    support.wait_until(support.exists(tmp_path, "stages/per_annotator-*/attempt-1/step-10"), process)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert "cross-entropy" in support.capo(*arguments, env={"JAX_NUM_CPU_DEVICES": str(devices)}).stdout
+    resumed = pooled(pd.read_csv(tmp_path / "results.csv"), "cross_entropy")
+    assert resumed.to_dict() == pytest.approx(pooled(planted_run[2], "cross_entropy").to_dict(), rel=1e-3)
+    assert json.loads(next(tmp_path.glob("stages/per_annotator-*/done.json")).read_text())["attempt"] == "attempt-2"
