@@ -99,7 +99,7 @@ def state_shapes(policy: Trainable, adapters: int, mesh: Mesh) -> State:
 
 def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: AnyRows) -> tuple[Tree, Metrics]:
     """The gradient of each adapter's mean loss over its targets in the global batch, and metrics [A]."""
-    policy, adapters, size = recipe.policy, len(jax.tree.leaves(weights)[0]), len(rows.tokens)
+    policy, adapters, size = recipe.policy, len(jax.tree.leaves(weights)[0]), len(rows.is_target)
     adapter_B = jnp.minimum(jnp.arange(size) // recipe.rows_per_adapter, adapters - 1)
 
     def totals(values_B: jax.Array, adapter_B: jax.Array) -> jax.Array:

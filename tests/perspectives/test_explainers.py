@@ -70,4 +70,4 @@ def test_the_classifier_learns_only_when_it_is_trained_jointly(tiny_model):
     head = {"params": jax.tree.map(lambda w: w[0], runner.adapter["head"])}
     logits = runner.policy.classifier.head.apply(head, ITEMS.inputs, ITEMS.annotators, ITEMS.traits)[1]
     expected = metrics["nll"][0] + passport.cell_loss(logits[1, 1], ITEMS.given[1, 1])
-    assert metrics["loss"][0] == pytest.approx(expected, rel=1e-5)
+    assert metrics["loss"][0] == pytest.approx(float(expected), rel=1e-5)
