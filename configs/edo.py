@@ -20,5 +20,8 @@ def get_config() -> ConfigDict:
 
 def get_sweep() -> list[dict]:
     arabic = {"data.source": "armis", "model.name": "google-bert/bert-base-multilingual-cased"}
-    sets = [arabic, *axis("data.source", ["convabuse", "hs-brexit", "md-agreement"])]
-    return grid(sets, axis("classifier.learning_rate", [3e-5, 1e-4, 3e-4]))
+    small = grid([arabic, {"data.source": "hs-brexit"}], axis("classifier.learning_rate", [1e-4, 3e-4, 1e-3]))
+    large = grid(
+        axis("data.source", ["convabuse", "md-agreement"]), axis("classifier.learning_rate", [3e-5, 1e-4, 3e-4])
+    )
+    return small + large

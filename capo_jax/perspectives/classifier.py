@@ -90,7 +90,8 @@ class Classifier:
             tokens, lengths = blocks.inputs.reshape(blocks.lengths.size, -1), jnp.maximum(blocks.lengths.ravel(), 1)
             vectors = mean_pooled(self.encoder, params, tokens, lengths) * self.features**0.5
             vectors_BNF = vectors.reshape(*blocks.lengths.shape, -1)
-        heads = {"params": jax.tree.map(lambda w: w[adapter_B], weights["head"])}
+        # An adapter has one block a step, so only padding blocks make a gather necessary.
+        heads = {"params": jax.tree.map(lambda w: w if len(w) == len(adapter_B) else w[adapter_B], weights["head"])}
         outputs: Any = jax.vmap(self.head.apply)(heads, vectors_BNF, blocks.annotators, blocks.traits)
         return vectors_BNF, outputs[1]
 

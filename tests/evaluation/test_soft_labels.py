@@ -21,10 +21,17 @@ def test_one_label_an_annotator():
     guesses = {"P": Guess("a", [0.9, 0.1]), "Q": Guess("b", [0.4, 0.6]), "R": Guess("b", [0.2, 0.8])}
     assert soft_labels.scores(task, voted, guesses) == pytest.approx(
         {
-            "cross_entropy": log(2), "soft_bce": log(2), "manhattan": 1 / 3, "lewidi_soft": 1 / 3,
-            "brier": 2 / 36, "micro_f1": 1, "lewidi_error": 1 / 3,
-            "majority_accuracy": 0.5, "majority_probability": 0.65,
-            "minority_accuracy": 1, "minority_probability": 0.8,
+            "cross_entropy": log(2),
+            "soft_bce": log(2),
+            "manhattan": 1 / 3,
+            "lewidi_soft": 1 / 3,
+            "brier": 2 / 36,
+            "micro_f1": 1,
+            "lewidi_error": 1 / 3,
+            "majority_accuracy": 0.5,
+            "majority_probability": 0.65,
+            "minority_accuracy": 1,
+            "minority_probability": 0.8,
         }
     )
     assert soft_labels.recalls(task, [(voted, guesses)]) == {"a": 0.5, "b": 1}
