@@ -16,4 +16,5 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    return grid(axis("data.source", ["varierr", "paraphrase"]), axis("classifier.learning_rate", [1e-4, 3e-4, 1e-3]))
+    rates = axis("classifier.learning_rate", [1e-4, 3e-4, 1e-3, 3e-3])
+    return grid(axis("data.source", ["varierr", "paraphrase"]), rates)

@@ -107,7 +107,7 @@ def _add_runs(commands: Any) -> None:
     sweep.add_argument("--workdir", help=_SHARED["--workdir"]["help"])
     _command(commands, "status", "status:status", "the state of each cell", "workdir", "--json")
     report = _command(commands, "report", "runs:report", "write the report again", "workdir")
-    report.add_argument("--select", default="", help="the dev metric that chooses settings (default: attribution)")
+    report.add_argument("--select", default="", help="the dev metric that chooses settings (default: by method)")
 
     plan = _command(
         commands, "plan", "runs:plan", "will it fit, and at what cost", "--config", "--cell", "--json", models=True

@@ -46,6 +46,7 @@ def dump(args: argparse.Namespace) -> None:
         for item in items:
             for annotation in item.annotations:
                 fields = {name: value for name, value in annotation._asdict().items() if value or name != "round"}
+                del fields["intensity"]  # A dump reads back with no options, and this would need one.
                 print(json.dumps({"split": split, "item": item.id, **fields, "inputs": item.inputs}))
 
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import pandas as pd
 
-from capo_jax.data.corpus import Item, annotators_of
+from capo_jax import storage
+from capo_jax.data.corpus import Item, annotators_of, content
 from capo_jax.data.tasks import Task
 from capo_jax.evaluation import labels, soft_labels
 from capo_jax.evaluation.evaluator import HUMAN, Scores
@@ -20,6 +21,11 @@ class LabelEvaluator:
         self.task, self.split = task, split
         seated = ((item, [name for name in annotators_of([item]) if not targets or name in targets]) for item in items)
         self.seated = [(item, names) for item, names in seated if names]
+
+    @property
+    def digest(self) -> str:
+        """Of who is scored on what."""
+        return storage.digest([(content([item]), names) for item, names in self.seated])
 
     def score(self, guesses: Mapping[str, Mapping[str, Guess]], method: str, into: Scores) -> None:
         """`guesses` is by item, then annotator. One for EVERYONE stands for each of them."""

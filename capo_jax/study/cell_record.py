@@ -20,7 +20,7 @@ from capo_jax.study.workdir import Cell
 
 
 def family(experiment: Experiment) -> str:
-    return experiment.config.model.family or family_of(experiment.config.model.name)
+    return experiment.config.model.family or family_of(experiment.subject.source.name)
 
 
 def make_record(experiment: Experiment, cell: Cell) -> Record:
@@ -70,6 +70,7 @@ def make_record(experiment: Experiment, cell: Cell) -> Record:
         },
         "model": {
             "name": source.name,
+            "is_encoder": backbone.is_encoder,
             "preset": source.preset,
             "weights": None if source.preset else source.fingerprint,
             "family": family(experiment),

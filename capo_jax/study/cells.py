@@ -95,7 +95,7 @@ def _run(cell: Cell, sweep_name: str, hold: Hold) -> None:
         tracker.close(failed=not isinstance(error, Preempted | LeaseLost))
         raise
     tracker.close()
-    if experiment.backbone.source.preset is not None:
+    if experiment.subject.source.preset is not None:
         hosts.on_leader(lambda: _save_tokenizer(experiment, cell.folder / "tokenizer"))
     record = make_record(experiment, cell) | {"receipt": make_receipt(experiment, scores)}
     hosts.on_leader(functools.partial(cell.finish, record))
@@ -105,7 +105,7 @@ def _check(experiment: Experiment) -> None:
     """Finds what the data makes impossible before any weights load, and not after hours of SFT."""
     _ = experiment.annotators, experiment.contrast_policy, experiment.backbone.mesh
     for split in experiment.config.eval.splits:
-        if not any(experiment.held_out(split, name) for name in experiment.annotators):
+        if not experiment.label_evaluator(split).seated:
             raise CapoError(
                 f"{experiment.corpus.name} has no {split} item by the annotators to train. "
                 "Change eval.splits, or split all items anew with data.folds=10."

@@ -80,11 +80,10 @@ class Experiment:
 
     @functools.cached_property
     def subject(self) -> Backbone:
-        """`model.name`, which may be an encoder if no method needs a decoder."""
+        """The model that the cell's results are named for: the encoder, if no method needs a decoder."""
         needs_decoder = not all(name in LABELLERS or isinstance(METHODS[name], Rule) for name in self.config.methods)
-        if self.backbone.source.is_encoder and not needs_decoder:
-            return dataclasses.replace(self.backbone, is_encoder=True)
-        return self.backbone
+        has_encoder = self.labelling.models or self.backbone.source.is_encoder
+        return self.labelling.encoder if has_encoder and not needs_decoder else self.backbone
 
     @functools.cached_property
     def codec(self) -> Codec:
@@ -110,7 +109,9 @@ class Experiment:
         return [item for item in items if annotator == EVERYONE or item.by(annotator)]
 
     def label_evaluator(self, split: str) -> LabelEvaluator:
-        return LabelEvaluator(self.corpus.task, self.held_out(split, EVERYONE), self.config.data.annotators, split)
+        """Annotators whom training never saw are scored only if every method of the run can answer for them."""
+        targets = self.config.data.annotators if set(self.config.methods) <= LABELLERS.keys() else self.annotators
+        return LabelEvaluator(self.corpus.task, self.held_out(split, EVERYONE), targets, split)
 
     def learning_rate(self, method: str) -> float:
         config = self.config
@@ -192,7 +193,7 @@ class Experiment:
             "predictions": [stage.key for stage in self.prediction_stages.values()],
             "evaluators": [self.whole_corpus.digests["train"], encoder],
             "labels": [stage.key for stage in self.labelling.prediction_stages.values()],
-            "scored": [self.config.data.annotators, self.config.eval.max_items] if self.labelling.methods else None,
+            "scored": [self.label_evaluator(split).digest for split in self.config.eval.splits],
         }
         return Stage(self.workdir, "score", "score", inputs)
 

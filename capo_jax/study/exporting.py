@@ -45,6 +45,7 @@ these labels: {labels}.
 
 def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib.Path, merge: bool = False) -> None:
     """Full tuning has no adapter, so it always gives a whole model. `out` appears whole or not at all."""
+    trained.models(method)
     backbone, policy = trained.backbone, trained.backbone.policy
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CapoError(f"{out} already exists and is not an empty folder. Choose another --out.")

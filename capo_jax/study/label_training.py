@@ -20,7 +20,7 @@ from capo_jax.perspectives.classifier import LabelObjective, Reading, SoftLabelL
 from capo_jax.storage import Record
 from capo_jax.study import stages
 from capo_jax.study.labelling import FEATURES_FILE, Labelling, write_features
-from capo_jax.study.methods import PASSPORTS, SOFT_LABEL_LOSSES
+from capo_jax.study.methods import PASSPORTS, SIGMOID_LOSSES, SOFT_LABEL_LOSSES
 from capo_jax.study.stages import Attempt
 from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, send_curve, trainer_for
 from capo_jax.training import checkpoints, hosts
@@ -53,7 +53,7 @@ def read(labelling: Labelling, model: str, weights: Tree, split: str) -> Reading
 
 def probabilities(labelling: Labelling, model: str, weights: Tree, split: str) -> np.ndarray:
     """[items, seats, labels]. A model that is blind to annotators gives each seat the same."""
-    activation = jax.nn.sigmoid if model == "soft_bce" else jax.nn.softmax
+    activation = jax.nn.sigmoid if model in SIGMOID_LOSSES else jax.nn.softmax
     activate = labelling.passport.probabilities if model in PASSPORTS else activation
     found = activate(jnp.asarray(read(labelling, model, weights, split).logits_NSO))
     return np.broadcast_to(np.asarray(found), labelling.table(split).given.shape)
@@ -100,7 +100,7 @@ def _trainee(labelling: Labelling, model: str, tracker: Tracker, attempt: Attemp
     def initial() -> Tree:
         """A soft-label model starts by predicting the mean of its targets."""
         mean_C = np.clip(table.shares.mean(axis=0), 1e-3, 1 - 1e-3)
-        prior_C = jnp.log(mean_C / (1 - mean_C) if model == "soft_bce" else mean_C)
+        prior_C = jnp.log(mean_C / (1 - mean_C) if model in SIGMOID_LOSSES else mean_C)
         logits_O = jnp.zeros(classifier.head.outputs) if model in PASSPORTS else prior_C
         weights = {"head": classifier.initial_head(seed, logits_O)}
         weights |= {"encoder": labelling.encoder.load(np.float32)} if labelling.fine_tunes else {}

@@ -10,6 +10,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from capo_jax import seeds, storage
+from capo_jax.console import log
 from capo_jax.data.corpus import Corpus, annotators_of, content
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
@@ -71,6 +72,11 @@ class Labelling:
             raise CapoError(f"{explainers[0]} needs explanations, and {corpus.name} has none.")
         if self._weighs_intensities("soft_bce") and "soft_bce" in methods and not any(a.intensity for a in annotations):
             raise CapoError(f"soft_bce.shares is intensity, but {corpus.name} has none. Set data.intensity_column.")
+
+        if self.models:
+            texts = [text for split in self.splits for own in self.texts(split) for text in own]
+            if cut := sum(len(ids) > self._limit for ids in embedder.tokenize(self._tokenizer, texts, self._limit + 1)):
+                log.warning("%d of %d texts lose their end to encoder.max_tokens.", cut, len(texts))
 
     def members(self, model: str) -> list[str]:
         count = self.config.edo.members
@@ -194,9 +200,12 @@ class Labelling:
         described = storage.digest(architecture), source.fingerprint, tokenizer.fingerprint(self._tokenizer)
         return [*described, self.config.encoder.max_tokens]
 
+    @property
+    def _limit(self) -> int:
+        return min(self.config.encoder.max_tokens, self.encoder.policy.model.arch.max_positions)
+
     def _tokens(self, split: str) -> tuple[np.ndarray, np.ndarray]:
-        arch = self.encoder.policy.model.arch
-        limit = min(self.config.encoder.max_tokens, arch.max_positions)
+        arch, limit = self.encoder.policy.model.arch, self._limit
         encoded = embedder.tokenize(self._tokenizer, [text for (text,) in self.texts(split)], limit)
         tokens_NT, lengths_N = embedder.padded(encoded, len(encoded), min(limit, bucket(max(map(len, encoded)))))
         check_bounds(arch, tokens_NT, limit)

@@ -69,6 +69,7 @@ SOFT_LABEL_LOSSES = {
     "soft_md": losses.soft_md,
     "soft_bce": losses.soft_bce,
 }
+SIGMOID_LOSSES = ("soft_bce",)  # The others have a softmax.
 PASSPORTS = ("passport_blind", "passport")
 _WEIGHTINGS = {"uniform": ensembles.uniform, "top5": ensembles.top5, "wel": ensembles.wel, "edo": ensembles.edo}
 

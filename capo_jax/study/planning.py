@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 
 from capo_jax.console import log
 from capo_jax.data import packing
-from capo_jax.errors import RunError
+from capo_jax.errors import CapoError, RunError
 from capo_jax.models import axes
 from capo_jax.models.transformer import declare
 from capo_jax.storage import Record
@@ -125,6 +125,10 @@ def make_plan(
     if topology or memory or _is_mesh_given(settings):
         settings = settings | {"batch.microbatches": settings["batch.microbatches"] or 1}
     experiment = forecast.dry_experiment(settings)
+    if experiment.subject.is_encoder:
+        raise CapoError("A plan is for training a decoder, and this config has only label models.")
+    if experiment.labelling.models:
+        log.warning("Label models and their explainers are not counted.")
     steps = steps_of(experiment, topology)
     step = steps["sft"]
     measured = {}

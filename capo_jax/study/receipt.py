@@ -76,7 +76,8 @@ def _method(experiment: Experiment, method: str, scores: Record) -> Record:
         about["labels_given"] = "gold (an oracle)" if EXPLAINERS[method].oracle else "predicted"
     if method in LABELLERS and (fitted := labelling.prediction_stages[method].record()["about"]):
         is_ensemble = LABELLERS[method].weigh is not None
-        unset = {"diversity_sign": None, "diversity_coefficient": None, "calibration_metric": config.edo.calibration}
+        unset = dict.fromkeys(["diversity_sign", "diversity_coefficient", "calibration_metric"])
+        unset |= {"calibration_metric": config.edo.calibration} if "diversity_sign" in fitted else {}
         about |= {"ensemble": unset | fitted} if is_ensemble else fitted
 
     def of_split(split: str) -> Record:

@@ -94,7 +94,7 @@ class Results:
         place = {
             "cells": " ".join(str(c.index) for c in cells),
             "dataset": settings["data.source"],
-            "model": settings["model.name"],
+            "model": self.totals.model[self.totals.cell == cells[0].index].iloc[0],
         }
         for split in settings["eval.splits"]:
             scores = self.scores_of(cells, split)
@@ -148,13 +148,14 @@ def _finished(workdir: Workdir) -> dict[int, Record]:
 
 def _result_row(index: int, record: Record, row: Record) -> Record:
     settings, rival = record["settings"], record.get("rivals", {}).get(row["method"], {})
+    model = record["model"]["name"] if record["model"].get("is_encoder") else settings["model.name"]
     parameters = rival.get("parameters", record["parameters"])
     models = {EVERYONE: rival} if rival else record["models"].get(row["method"], {})
     flops = {name: model["flops"] for name, model in models.items()}
     return row | {
         "cell": index,
         "dataset": settings["data.source"],
-        "model": rival.get("model", settings["model.name"]),
+        "model": rival.get("model", model),
         "family": rival.get("family", record["model"]["family"]),
         "seed": settings["seed"],
         "parameters": parameters["total"],

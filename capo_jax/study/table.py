@@ -51,14 +51,15 @@ def print_results(results: Results, cell: Cell) -> None:
         totals = results.totals_of([cell], split)
         if totals.empty:
             continue
-        print(f"\n{settings['model.name']} on {settings['data.source']}, {split} split")
+        print(f"\n{totals.model.iloc[0]} on {settings['data.source']}, {split} split")
         print(f"Cell {cell.index}: {cell.title}\n" if cell.title else "")
         if answering := [method for method in settings["methods"] if method not in LABELLERS]:
             _print_answers(totals[totals.method.isin([*answering, HUMAN])], answering)
             _print_comparisons(results, cell, split)
             _print_warnings(totals)
         if labelling := [method for method in settings["methods"] if method in LABELLERS]:
-            print(end="\n" if answering else "")
+            encoders = set(totals.model[totals.method.isin(labelling)]) - {totals.model.iloc[0]}
+            print(end=f"\nLabel models{''.join(f', on {name}' for name in encoders)}\n\n" if answering else "")
             _print_labels(totals, labelling)
 
 

@@ -47,11 +47,15 @@ class TrainedCell:
                 (epath.Path(local) / path.name).write_bytes(path.read_bytes())
             return self.backbone.codec(load_tokenizer(local), self.task)
 
+    def models(self, method: str) -> Mapping[str, Any]:
+        rivals = self.record.get("rivals", {})
+        if method in rivals or (rivals and not self.record["models"]):
+            raise CapoError("Label models and their explainers cannot answer new items, or be exported.")
+        return look_up(self.record["models"], method, "trained method of this run")
+
     def adapter(self, annotators: str, method: str = "capo") -> Tree:
         """`annotators` is a name, or a blend such as "Ann1=0.7,Ann2=0.3"."""
-        if method in self.record.get("rivals", {}):
-            raise CapoError(f"{method} is scored on held-out items only. It cannot answer new items, or be exported.")
-        models = look_up(self.record["models"], method, "trained method of this run")
+        models = self.models(method)
         shares = {EVERYONE: 1.0} if EVERYONE in models else parse_blend(annotators, models)
         source = self.backbone.source
         if self.config.lora.rank and source.preset is None and source.fingerprint != self.record["model"]["weights"]:

@@ -163,6 +163,26 @@ def test_mistakes_get_one_message(changed, message, planted_run, tmp_path):
         run(load_config("edo", planted_run[1] | changed), tmp_path)
 
 
+def test_unseen_annotators_are_scored_only_if_every_method_can_answer_for_them(planted_run):
+    def scored(*methods):
+        evaluator = Experiment(load_config("edo", planted_run[1] | {"methods": methods})).label_evaluator("test")
+        return {name for _, names in evaluator.seated for name in names}
+
+    assert scored("soft_ce") - scored("soft_ce", "majority") == {"new"}
+
+
+@pytest.mark.full
+def test_a_sweep_may_mix_decoders_and_label_models_and_names_each_backbone(planted_run, tiny_model, tmp_path):
+    encoder, decoder = str(tiny_model("bert")), str(tiny_model("llama"))
+    cells = [{"methods": ["passport"], "classifier.learning_rate": rate} for rate in (1e-6, 1e-2)]
+    given = {"data.source": planted_run[1]["data.source"], "data.annotators": ["strict"], "encoder.name": encoder}
+    sweep = support.sweep_file(tmp_path, decoder, [*cells, {"methods": ["sft", "capo", "soft_ce"]}], **given)
+    assert cli.main(["sweep", "--config", sweep, "--workdir", str(tmp_path / "run")]) == 0
+    assert set(pd.read_csv(tmp_path / "run/report/tables/labels.csv").query("method != 'human'").model) == {encoder}
+    assert set(pd.read_csv(tmp_path / "run/results.csv").query("cell == 0").model) == {encoder}
+    assert cli.main(["export", str(tmp_path / "run"), "--cell=0", "--annotator=strict", f"--out={tmp_path}/out"]) == 2
+
+
 @pytest.mark.full
 def test_every_label_model_learns_and_none_reads_the_test_labels(tiny_model, tmp_path):
     guesses = []

@@ -44,7 +44,7 @@ def score_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Recor
     for method in [*methods_of(findings), HUMAN]:
         for metric in METRICS:
             if found := rung.estimate(metric, method):
-                place = {"ladder": ladder.name, "model": rung.model, "method": method, "metric": metric}
+                place = {"ladder": ladder.name, "model": rung.model_of(method), "method": method, "metric": metric}
                 yield place | found.interval()._asdict() | {"items": found.items}
 
 
@@ -52,7 +52,7 @@ def difference_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[
     for method, control in label_rivalries(findings.methods):
         for metric in METRICS:
             if found := rung.estimate(metric, method, control):
-                place = {"ladder": ladder.name, "model": rung.model, "comparison": f"{method} - {control}"}
+                place = {"ladder": ladder.name, "model": rung.model_of(method), "comparison": f"{method} - {control}"}
                 yield place | {"metric": metric} | found.interval()._asdict() | {"items": found.items}
 
 

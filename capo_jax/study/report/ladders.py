@@ -59,6 +59,10 @@ class Rung:
             return resampled.interval()
         return statistics.Interval(self._total("value", method, annotator, metric), math.nan, math.nan)
 
+    def model_of(self, method: str) -> str:
+        """A label model's encoder need not be the rung's model."""
+        return next(iter(self.totals.model[self.totals.method == method]), self.model)
+
     def flops(self, method: str) -> float:
         return self._total("training_flops", method, EVERYONE, "label_accuracy")
 
@@ -96,7 +100,11 @@ class Findings:
 
     def selection_for(self, method: str) -> str:
         own = "lewidi_error" if method in PASSPORTS else "cross_entropy" if method in LABELLERS else self.main_metric
-        return self.selection or own
+        scores = self.results.scores
+        lacks_it = method in LABELLERS and not (
+            self.selection and scores[self.selection][scores.method == method].count()
+        )
+        return own if lacks_it else self.selection or own
 
     @functools.cached_property
     def groups(self) -> list[list[Cell]]:
@@ -109,6 +117,10 @@ class Findings:
     @functools.cached_property
     def methods(self) -> list[str]:
         return list(dict.fromkeys(method for cells in self.groups for method in cells[0].settings["methods"]))
+
+    @functools.cached_property
+    def answering_groups(self) -> list[list[Cell]]:
+        return list(filter(_answers, self.groups))
 
     @functools.cached_property
     def answering(self) -> list[str]:
@@ -142,7 +154,7 @@ class Findings:
             if self.split in settings["eval.splits"]:
                 family = self.results.totals_of(cells, self.split).family.iloc[0]
                 tuning = "LoRA" if settings["lora.rank"] else "full tuning"
-                if not self.answering:
+                if not _answers(cells):
                     tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
                 question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
                 name = ", ".join([family, tuning, *question])
@@ -165,7 +177,7 @@ class Findings:
         return Rung(table.model.iloc[0], int(table.parameters.iloc[0]), pd.concat(scores), table, self.bootstrap)
 
     def _choose_rung(self, candidates: list[list[Cell]]) -> Rung:
-        chosen = {HUMAN: candidates[0]}
+        chosen = {HUMAN: max(candidates, key=_answers)}
         for method in self.methods:
             if own := [cells for cells in candidates if method in cells[0].settings["methods"]]:
                 chosen[method] = self._choose(own, method)
@@ -201,6 +213,10 @@ class Findings:
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
+
+
+def _answers(cells: list[Cell]) -> bool:
+    return not set(cells[0].settings["methods"]) <= LABELLERS.keys()
 
 
 def tuned_keys(settings: Sequence[Settings]) -> list[str]:

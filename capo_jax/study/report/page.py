@@ -60,7 +60,7 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for findings in datasets
         for ladder in findings.ladders
         for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
-        if methods
+        if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
     ]
 
     page, folder = pages.Page(f"Scaling report: {workdir.name}"), workdir.root / "report"
@@ -114,8 +114,9 @@ def _labels(writer: _Writer, findings: Findings) -> None:
     rungs = [(ladder, rung) for ladder in findings.ladders for rung in ladder.rungs]
     scores = [list(labels.score_rows(findings, *pair)) for pair in rungs]
     writer.page.heading(f"{findings.dataset}: label models")
-    for number, ((ladder, rung), rows) in enumerate(zip(rungs, scores, strict=True)):
-        caption = f"{rung.model} ({ladder.name}), on {findings.split}. Only F1 is better when higher."
+    for number, rows in enumerate(scores):
+        encoders = dict.fromkeys(row["model"] for row in rows if row["method"] not in ("train_mean", "human"))
+        caption = f"On {findings.split}, with {', '.join(encoders) or 'no encoder'}. Only F1 is better when higher."
         if rows:
             writer.figure(f"labels-{number}", labels.figure(rows), f"{caption} The floor is dashed.")
     writer.table("labels", (row for rows in scores for row in rows), "The scores, with intervals")
@@ -156,8 +157,8 @@ def _levels(writer: _Writer, findings: Findings) -> None:
 
 def _ablations(writer: _Writer, findings: Findings) -> None:
     """One figure for each key that was varied while all others stood still."""
-    groups = [cells for cells in findings.groups if findings.split in cells[0].settings["eval.splits"]]
-    keys = tuned_keys([cells[0].settings for cells in groups])
+    groups = [cells for cells in findings.answering_groups if findings.split in cells[0].settings["eval.splits"]]
+    keys = tuned_keys([cells[0].settings for cells in groups]) if groups else []
     for key in (key for key in keys if key != "model.name"):
         lines: dict[str, dict[Any, list[Cell]]] = {}
         for cells in groups:
