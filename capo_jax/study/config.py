@@ -39,7 +39,7 @@ DEFAULTS: Settings = {
     "sft.epochs": 2.0,
     "sft.learning_rate": 5e-4,
     "capo.epochs": 1.0,
-    "capo.learning_rate": 1e-4,
+    "capo.learning_rate": 3e-5,
     "capo.loss": "pairwise",
     "capo.beta": 0.1,
     "capo.nll_weight": 1.0,

@@ -12,6 +12,9 @@ from capo_jax.errors import CapoError
 from capo_jax.storage import Record
 from capo_jax.study.config import DEFAULTS, Settings, flatten, make_config, result_settings, shown
 
+# A cell is named by what differs from these. They are each key's default when it was first released.
+_NAMING_DEFAULTS = DEFAULTS | {"capo.learning_rate": 1e-4}
+
 
 class Status(NamedTuple):
     state: str  # pending, running, interrupted, failed or done
@@ -70,8 +73,8 @@ class Workdir:
         """From each cell's settings. Cells that would give the same results become one."""
         unique: dict[str, Settings] = {}
         for settings in (flatten(make_config(cell)) for cell in cells):
-            # Only what differs from the defaults counts, so a release with new keys finds the same cells.
-            changed = {key: value for key, value in result_settings(settings).items() if value != DEFAULTS[key]}
+            # So a release with new keys, or new defaults, finds the same cells.
+            changed = {key: value for key, value in result_settings(settings).items() if value != _NAMING_DEFAULTS[key]}
             unique.setdefault(storage.digest(changed), settings)
         return cls._of(storage.absolute(path), name, unique)
 

@@ -178,3 +178,8 @@ def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
     if fate == "killed":
         support.capo("sweep", "--config", config, "--workdir", tmp_path / "alone")
         assert rows == storage.read_table(tmp_path / "alone/results.csv")
+
+
+def test_a_cell_of_the_first_release_keeps_its_name_though_a_default_has_changed(tmp_path):
+    old, new = Workdir.plan(tmp_path, "run", [{"capo.learning_rate": 1e-4}, {}]).cells
+    assert old.id == storage.digest({}) != new.id
