@@ -202,7 +202,8 @@ class Experiment:
         needs_reference = any(TRAINED[method].prefers for method in self.trained_methods)
         references = [self.reference_stage(annotator) for annotator in self.annotators if needs_reference]
         rivals = [*self.labelling.stages(), *map(self.explainer_stage, self.explainers)]
-        return [*rivals, *training, *references, *self.prediction_stages.values(), self.score_stage]
+        stages = [*rivals, *training, *references, *self.prediction_stages.values(), self.score_stage]
+        return list({stage.key: stage for stage in stages}.values())  # An oracle shares its twin's training.
 
     def _training_inputs(self, method: str, annotator: str) -> dict[str, Any]:
         config = self.config

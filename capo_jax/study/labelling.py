@@ -75,7 +75,8 @@ class Labelling:
 
         if self.models:
             texts = [text for split in self.splits for own in self.texts(split) for text in own]
-            if cut := sum(len(ids) > self._limit for ids in embedder.tokenize(self._tokenizer, texts, self._limit + 1)):
+            limit = self._limit  # Reads config.json first, whose errors say more than the tokenizer's.
+            if cut := sum(len(ids) > limit for ids in embedder.tokenize(self._tokenizer, texts, limit + 1)):
                 log.warning("%d of %d texts lose their end to encoder.max_tokens.", cut, len(texts))
 
     def members(self, model: str) -> list[str]:

@@ -105,7 +105,7 @@ def test_worked_likelihoods(corpus, evaluator):
     assert (totals["nll"], totals["nll_label"], totals["nll_explanation"]) == pytest.approx((30 / 15, 3 / 6, 27 / 9))
     assert totals["bits_per_byte"] == pytest.approx(30 / math.log(2) / 40)
     assert (totals["preference_margin"], totals["preference_accuracy"]) == pytest.approx(((2 - 8) / 2, 0.5))
-    assert [row["value"] for row in scores.matrices] == pytest.approx([2, 3, 3, 3])
+    assert [row["value"] for row in scores.matrices if row["matrix"] == "cross_nll"] == pytest.approx([2, 3, 3, 3])
 
 
 def test_worked_rouge_and_style():

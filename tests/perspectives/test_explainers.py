@@ -58,6 +58,7 @@ def test_a_prefix_that_equals_some_tokens_embeddings_acts_as_those_tokens(kind, 
     assert soft == hard
 
 
+@pytest.mark.full
 def test_the_classifier_learns_only_when_it_is_trained_jointly(tiny_model):
     cue, passport = explainers.prefix_cue(ITEMS, 1, 1), Passport((1.0, 1.0))
     rows = packing.stack(explainers.training_rows([Bundle((5, 6), ((*cue, 7, 8),), given=(PREFIX_TOKENS + 1,))], 64))

@@ -117,6 +117,7 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
     methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")
     totals, found = explain(tmp_path / "run", planted_run, tiny_model, source, methods)
     record = storage.read_json(next(tmp_path.glob("run/cells/*/cell.json")))
+    assert record["stages"] == [s.key for s in Experiment(load_config("smoke", record["settings"])).stages()]
     guessed = storage.read_records(tmp_path / "run" / record["guesses"]["passport"])[:6]
     predicted = [f"Label: {row['guesses']['strict']['labels'][0]}" for row in guessed]
     gold = pd.read_csv(source).query("split == 'test' and annotator == 'strict'").label[:6]
@@ -152,7 +153,7 @@ def test_a_setting_redoes_just_the_stages_that_read_it(changed, redone, planted_
     ("changed", "message"),
     [
         ({"soft_bce.shares": "intensity", "methods": "soft_bce"}, "has none. Set data.intensity_column"),
-        ({"data.intensity_column": "text"}, r"planted.csv, line 2: the intensity '.*' is not a number"),
+        ({"data.intensity_column": "explanation"}, r"planted.csv, line 2: the intensity '.*' is not a number"),
         ({"encoder.name": "llama-nano"}, "has model_type 'llama'. Supported: bert"),
         ({"methods": "sft"}, "has model_type 'bert'. Supported: llama"),
         ({"edo.members": 11}, "at most 10"),

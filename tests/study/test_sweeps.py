@@ -8,12 +8,14 @@ from etils import epath
 
 from capo_jax import CapoError, axis, cli, grid, storage, zipped
 from capo_jax.leases import Lease
-from capo_jax.study import stages
-from capo_jax.study.methods import METHODS
+from capo_jax.study import methods, stages
 from capo_jax.study.stages import Stage
 from capo_jax.study.workdir import Workdir
 from capo_jax.training.tracking import Tracker
 from tests import support
+
+# test_rivals.py has the others.
+METHODS = [name for name in methods.METHODS if name not in methods.LABELLERS | methods.EXPLAINERS]
 
 
 def test_axes():
