@@ -198,7 +198,8 @@ class Labelling:
     @functools.cached_property
     def _encoder(self) -> list:
         source, architecture = self.encoder.source, dataclasses.asdict(self.encoder.policy.model.arch)
-        described = storage.digest(architecture), source.fingerprint, tokenizer.fingerprint(self._tokenizer)
+        unused = tokenizer.load_tokenizer(source.name)  # One that has truncated a text remembers the limit.
+        described = storage.digest(architecture), source.fingerprint, tokenizer.fingerprint(unused)
         return [*described, self.config.encoder.max_tokens]
 
     @property

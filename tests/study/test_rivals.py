@@ -112,6 +112,7 @@ def starts(predictions):
     return [prediction["greedy"]["text"].split("\n")[0] for prediction in predictions]
 
 
+@pytest.mark.full
 def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(planted_run, tiny_model, tmp_path):
     source = write_planted(tmp_path / "spoilt.csv", spoil_test=True)
     methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")
@@ -153,7 +154,7 @@ def test_a_setting_redoes_just_the_stages_that_read_it(changed, redone, planted_
     ("changed", "message"),
     [
         ({"soft_bce.shares": "intensity", "methods": "soft_bce"}, "has none. Set data.intensity_column"),
-        ({"data.intensity_column": "explanation"}, r"planted.csv, line 2: the intensity '.*' is not a number"),
+        ({"data.intensity_column": "explanation"}, r"planted.csv, row 2: the intensity '.*' is not a number"),
         ({"encoder.name": "llama-nano"}, "has model_type 'llama'. Supported: bert"),
         ({"methods": "sft"}, "has model_type 'bert'. Supported: llama"),
         ({"edo.members": 11}, "at most 10"),
