@@ -65,8 +65,11 @@ def shardings(tree: Tree) -> Tree:
 
 def as_adapter(weights: Tree, declared: Tree, mesh: Mesh) -> Tree:
     """`weights` in float32 under a leading axis of 1, laid out as they were `declared`."""
-    layout = shardings(place(declared, "float32", mesh))
-    return jax.jit(lambda tree: jax.tree.map(lambda w: w[None].astype("float32"), tree), out_shardings=layout)(weights)
+    return jax.jit(_add_adapter_axis, out_shardings=shardings(place(declared, "float32", mesh)))(weights)
+
+
+def _add_adapter_axis(weights: Tree) -> Tree:
+    return jax.tree.map(lambda weight: weight[None].astype("float32"), weights)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -104,18 +104,11 @@ class Backbone:
     def initial_adapter(self, seed: int) -> Tree:
         if self.policy.rank:
             return self._draw_lora(seed)
-        return self._add_adapter_axis({"params": self.load(jnp.float32)})
+        return axes.as_adapter({"params": self.load(jnp.float32)}, self.policy.declare(), self.mesh)
 
     @functools.cached_property
     def _draw_lora(self) -> Callable:
         return jax.jit(self.policy.initial_lora, out_shardings=axes.shardings(self.adapter_shapes))
-
-    @functools.cached_property
-    def _add_adapter_axis(self) -> Callable:
-        def add(weights: Tree) -> Tree:
-            return jax.tree.map(lambda weight: weight[None], weights)
-
-        return jax.jit(add, out_shardings=axes.shardings(self.adapter_shapes))
 
     def runner(self, adapter: Tree, interruptible: bool = True) -> Runner:
         """`adapter` is {} for the untrained model."""
