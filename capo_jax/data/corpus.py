@@ -1,5 +1,6 @@
 """Items, their annotations, and the subsets that a study takes of them."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -75,6 +76,12 @@ class Corpus:
     def annotators(self) -> tuple[str, ...]:
         """Everyone who has training annotations."""
         return annotators_of(self.splits["train"])
+
+    @functools.cached_property
+    def items_labelled(self) -> dict[str, int]:
+        """How many training items each of `annotators` labelled, in their order."""
+        counts = collections.Counter(name for item in self.splits["train"] for name in annotators_of([item]))
+        return {name: counts[name] for name in self.annotators}
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:

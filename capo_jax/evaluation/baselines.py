@@ -35,7 +35,7 @@ class History:
     @functools.cached_property
     def mean_soft_label(self) -> list[float]:
         """Over all training items and all annotators."""
-        return np.mean([labels.soft_label(self.task, item) for item in self.train], axis=0).tolist()
+        return labels.mean_soft_label(self.task, self.train).tolist()
 
     @functools.cached_property
     def _index(self) -> tuple:

@@ -37,6 +37,10 @@ def soft_label(task: Task, item: Item, annotators: Collection[str] | None = None
     return np.array([[label in labels for label in task.labels] for labels in given]).mean(axis=0)
 
 
+def mean_soft_label(task: Task, items: Sequence[Item]) -> np.ndarray:
+    return np.mean([soft_label(task, item) for item in items], axis=0)
+
+
 def perspectivist_error(task: Task, predicted: str | None, gold: Sequence[str]) -> float:
     """LeWiDi's error for one annotator: steps off over the number of labels, or the share of wrong bits.
 

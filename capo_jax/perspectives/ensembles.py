@@ -130,6 +130,7 @@ def edo(dev: Evidence, options: Options) -> Weighting:
         "weighting": "fitted on dev, with the size: soft F1, class-weighted cross-entropy, L2, diversity",
         "diversity_sign": "keep" if diversity > 0 else "suppress",
         "diversity_coefficient": abs(diversity),
+        "calibration_metric": options.calibration,
     }
     return Weighting(np.asarray(fit(dev, diversity)), about)
 

@@ -30,8 +30,8 @@ from capo_jax.study.experiment import Experiment
 from capo_jax.study.label_prediction import personal_guesses
 from capo_jax.study.methods import EXPLAINERS
 from capo_jax.study.stages import Attempt
-from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, send_curve, trainer_for
-from capo_jax.training import checkpoints, meshes
+from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, read_weights, send_curve, trainer_for
+from capo_jax.training import meshes
 from capo_jax.training.inference import Runner
 from capo_jax.training.objectives import Objective
 from capo_jax.training.step import Recipe
@@ -95,9 +95,8 @@ class Explaining:
 
     @functools.cached_property
     def _adapter(self) -> Tree:
-        shapes = axes.place(self.policy.declare(), np.float32, self.experiment.backbone.mesh)
-        path = checkpoint_of(self.experiment.explainer_stage(self.method))
-        return checkpoints.read(path, {"weights": shapes})["weights"]
+        checkpoint = checkpoint_of(self.experiment.explainer_stage(self.method))
+        return read_weights(checkpoint, self.policy, self.experiment.backbone.mesh)
 
     def _guesses(self, split: str) -> dict[str, dict[str, Guess]]:
         """A bridge has its own copy of the classifier's head, which joint training has changed."""

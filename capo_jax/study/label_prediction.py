@@ -71,16 +71,12 @@ def shared_guesses(labelling: Labelling, split: str, shares_NC: np.ndarray) -> G
     return {item.id: {EVERYONE: Guess(chosen_labels(task, own_C, 0.5), own_C.tolist())} for item, own_C in pairs}
 
 
-def train_mean(labelling: Labelling) -> np.ndarray:
-    corpus = labelling.corpus
-    return np.mean([labels.soft_label(corpus.task, item) for item in corpus.splits["train"]], axis=0)
-
-
 def _predict(labelling: Labelling, method: str, found: dict[str, np.ndarray]) -> tuple[dict[str, Guesses], Record]:
     """By split, and what was fitted."""
     kind, splits = LABELLERS[method], labelling.config.eval.splits
     if not kind.model:
-        return {split: shared_guesses(labelling, split, train_mean(labelling)) for split in splits}, {}
+        mean_C = labels.mean_soft_label(labelling.corpus.task, labelling.corpus.splits["train"])
+        return {split: shared_guesses(labelling, split, mean_C) for split in splits}, {}
     dev = labelling.table("dev")
     if kind.model in PASSPORTS:
         thresholds_C = labelling.passport.thresholds(found["dev"][0], dev.given)

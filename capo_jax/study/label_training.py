@@ -22,8 +22,8 @@ from capo_jax.study import stages
 from capo_jax.study.labelling import FEATURES_FILE, Labelling, write_features
 from capo_jax.study.methods import PASSPORTS, SIGMOID_LOSSES, SOFT_LABEL_LOSSES
 from capo_jax.study.stages import Attempt
-from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, send_curve, trainer_for
-from capo_jax.training import checkpoints, hosts
+from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, read_weights, send_curve, trainer_for
+from capo_jax.training import hosts
 from capo_jax.training.loop import Trainee
 from capo_jax.training.step import Recipe
 from capo_jax.training.tracking import Tracker
@@ -42,8 +42,8 @@ def train_label_models(labelling: Labelling, tracker: Tracker) -> None:
 
 
 def trained_weights(labelling: Labelling, model: str, member: str) -> Tree:
-    shapes = axes.place(labelling.classifier(model).declare(), np.float32, labelling.encoder.mesh)
-    return checkpoints.read(checkpoint_of(labelling.training_stage(model, member)), {"weights": shapes})["weights"]
+    checkpoint = checkpoint_of(labelling.training_stage(model, member))
+    return read_weights(checkpoint, labelling.classifier(model), labelling.encoder.mesh)
 
 
 def read(labelling: Labelling, model: str, weights: Tree, split: str) -> Reading:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from capo_jax import seeds, storage
 from capo_jax.console import log
-from capo_jax.data.corpus import Corpus, annotators_of, content
+from capo_jax.data.corpus import Corpus, content
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.models import embedder, tokenizer
@@ -82,9 +82,8 @@ class Labelling:
     def members(self, model: str) -> list[str]:
         count = self.config.edo.members
         if model == "per_annotator":
-            labelled = [name for item in self.corpus.splits["train"] for name in annotators_of([item])]
-            names, totals = np.unique(labelled, return_counts=True)
-            return sorted(names[np.argsort(-totals, kind="stable")[:count]].tolist())
+            labelled = self.corpus.items_labelled
+            return sorted(sorted(labelled, key=lambda name: -labelled[name])[:count])
         return [f"draw {number}" for number in range(1, count + 1)] if model == "random" else [EVERYONE]
 
     def classifier(self, model: str) -> Classifier:

@@ -7,9 +7,10 @@ import numpy as np
 from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.evaluation.evaluator import Scores
 from capo_jax.evaluation.item_scores import EVERYONE
+from capo_jax.evaluation.labels import mean_soft_label
 from capo_jax.storage import Record
 from capo_jax.study.experiment import Experiment
-from capo_jax.study.label_prediction import shared_guesses, train_mean
+from capo_jax.study.label_prediction import shared_guesses
 from capo_jax.study.methods import EXPLAINERS, LABELLERS, METHODS, Rule
 
 FOUR_SCORES = ("micro_f1", "cross_entropy", "manhattan", "brier")
@@ -25,14 +26,13 @@ def make_receipt(experiment: Experiment, scores: Record) -> Record:
     """`scores` is the content of the score stage's file."""
     config, corpus = experiment.config, experiment.corpus
     task, train = corpus.task, corpus.splits["train"]
-    labelled = collections.Counter(name for item in train for name in annotators_of([item]))
     return {
         "dataset": config.data.source,
         "task": {key: getattr(task, key) for key in ("instruction", "labels", "ordinal", "multilabel")},
         "annotators": {
             "count": len(corpus.annotators),
             "targets": experiment.annotators,
-            "coverage": {name: labelled[name] / len(train) for name in corpus.annotators},
+            "coverage": {name: count / len(train) for name, count in corpus.items_labelled.items()},
         },
         "splits": {split: _split(experiment, items) for split, items in corpus.splits.items() if items},
         "baselines": {split: _baselines(experiment, split) for split in config.eval.splits},
@@ -58,7 +58,7 @@ def _baselines(experiment: Experiment, split: str) -> Record:
     """The commonest training label, given with certainty, and the mean of the training soft labels."""
     labelling, scores = experiment.labelling, Scores()
     evaluator = experiment.label_evaluator(split)
-    mean_C = train_mean(labelling)
+    mean_C = mean_soft_label(experiment.corpus.task, experiment.corpus.splits["train"])
     certain_C = np.eye(len(mean_C))[mean_C.argmax()]
     names = {"majority_label": certain_C, "train_mean": mean_C}
     for name, shares_C in names.items():
@@ -77,7 +77,6 @@ def _method(experiment: Experiment, method: str, scores: Record) -> Record:
     if method in LABELLERS and (fitted := labelling.prediction_stages[method].record()["about"]):
         is_ensemble = LABELLERS[method].weigh is not None
         unset = dict.fromkeys(["diversity_sign", "diversity_coefficient", "calibration_metric"])
-        unset |= {"calibration_metric": config.edo.calibration} if "diversity_sign" in fitted else {}
         about |= {"ensemble": unset | fitted} if is_ensemble else fitted
 
     def of_split(split: str) -> Record:

@@ -12,9 +12,9 @@ from capo_jax.data.pipeline import RowStream
 from capo_jax.models.axes import Tree
 from capo_jax.storage import Record
 from capo_jax.study.stages import Attempt, Stage
-from capo_jax.training.checkpoints import Checkpoints
+from capo_jax.training import checkpoints
 from capo_jax.training.loop import Trainee, Trainer
-from capo_jax.training.step import Recipe
+from capo_jax.training.step import Recipe, Trainable, state_shapes
 from capo_jax.training.tracking import Curve, Tracker
 
 CURVE_FILE = "metrics.jsonl"
@@ -41,7 +41,7 @@ def make_trainee(
 ) -> Trainee:
     listener = functools.partial(tracker.curve, f"{method}/{name}", attempt.stage.key)
     curve = Curve(attempt.folder / CURVE_FILE, [folder / CURVE_FILE for folder in attempt.earlier], listener)
-    return Trainee(name, stream, initial, dev_nll, Checkpoints(attempt.folder, attempt.earlier), curve)
+    return Trainee(name, stream, initial, dev_nll, checkpoints.Checkpoints(attempt.folder, attempt.earlier), curve)
 
 
 def finish_training(attempt: Attempt, trainee: Trainee) -> Record:
@@ -54,6 +54,10 @@ def finish_training(attempt: Attempt, trainee: Trainee) -> Record:
 
 def checkpoint_of(stage: Stage) -> epath.Path:
     return stage.folder / stage.record()["checkpoint"]
+
+
+def read_weights(checkpoint: epath.Path, trained: Trainable, mesh: Mesh) -> Tree:
+    return checkpoints.read(checkpoint, {"weights": state_shapes(trained, 1, mesh).weights})["weights"]
 
 
 def send_curve(tracker: Tracker, name: str, stage: Stage) -> None:

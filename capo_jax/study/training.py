@@ -19,8 +19,8 @@ from capo_jax.study.curriculum import Curriculum, adapter_groups, make_curricula
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods import TRAINED
 from capo_jax.study.stages import Attempt
-from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, send_curve, trainer_for
-from capo_jax.training import checkpoints, hosts
+from capo_jax.study.trainees import checkpoint_of, finish_training, make_trainee, read_weights, send_curve, trainer_for
+from capo_jax.training import hosts
 from capo_jax.training.loop import Trainee, Trainer
 from capo_jax.training.tracking import Tracker
 
@@ -46,7 +46,7 @@ def train(experiment: Experiment, method: str, tracker: Tracker) -> None:
 
 
 def read_adapter(backbone: Backbone, checkpoint: epath.Path) -> Tree:
-    return checkpoints.read(checkpoint, {"weights": backbone.adapter_shapes})["weights"]
+    return read_weights(checkpoint, backbone.policy, backbone.mesh)
 
 
 def trained_adapter(experiment: Experiment, method: str, annotator: str) -> Tree:

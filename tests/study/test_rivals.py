@@ -82,6 +82,8 @@ def test_the_receipt_says_what_ran_and_the_report_shows_it(planted_run, capsys):
     )
     edo = receipt["methods"]["edo_per_annotator"]
     assert edo["backbone"].endswith(", frozen") and edo["ensemble"]["diversity_sign"] in ("keep", "suppress")
+    assert edo["ensemble"]["calibration_metric"] == "cross_entropy"
+    assert receipt["methods"]["uniform_per_annotator"]["ensemble"]["calibration_metric"] is None
     weights = np.array(list(edo["ensemble"]["members"].values()))
     assert edo["ensemble"]["effective_size"] == pytest.approx(1 / np.square(weights).sum())
     served = {name: own["scores"]["test"]["minority_accuracy"] for name, own in receipt["methods"].items()}
