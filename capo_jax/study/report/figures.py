@@ -1,13 +1,15 @@
 """The report's figures. A method keeps its colour in all of them, and a ladder its marker."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from capo_jax import pages
 from capo_jax.evaluation.evaluator import HUMAN
@@ -15,8 +17,8 @@ from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.statistics import Interval
 from capo_jax.storage import Record
 from capo_jax.study.config import shown
-from capo_jax.study.methods import METHODS
-from capo_jax.study.report.ladders import Findings, Rung
+from capo_jax.study.methods import EXPLAINERS, METHODS, TRAINED
+from capo_jax.study.report.ladders import Findings, Rung, is_lower_better
 from capo_jax.study.report.verdicts import BASELINES
 
 _COLOURS = dict(zip(dict.fromkeys(["sft", "capo", "sft_continued", *METHODS]), itertools.cycle(pages.COLOURS)))
@@ -25,66 +27,94 @@ _MARKERS = "osD^vP*X"
 _MAX_ANNOTATORS = 12
 
 
-def _draw(axes: Any, x: Sequence[float], intervals: Sequence[Interval], **style: Any) -> None:
+def _draw(axes: Any, x: ArrayLike, intervals: Sequence[Interval], **style: Any) -> None:
     estimates, lows, highs = np.array(intervals, float).reshape(-1, 3).T
     if not np.isnan(estimates).all():
         errors = np.maximum([estimates - lows, highs - estimates], 0)
         axes.errorbar(x, estimates, errors, markersize=4, linewidth=1.3, elinewidth=0.9, **style)
 
 
-def _log_axis(axes: Any, label: str, ticks: Sequence[float] = ()) -> None:
-    axes.set(xscale="log", xlabel=label)
-    if 0 < len(set(ticks)) <= 5 and (np.diff(np.log(sorted(set(ticks)))) > 0.12 * np.ptp(np.log(ticks))).all():
-        axes.set_xticks(sorted(set(ticks)))
-    else:
-        axes.xaxis.set_major_locator(
-            ticker.LogLocator(subs=(1, 3) if ticks and max(ticks) < 100 * min(ticks) else (1,))
-        )
-    axes.xaxis.set_major_formatter(lambda value, _: pages.compact(value) if label == "parameters" else f"{value:.0e}")
-    axes.xaxis.set_minor_locator(ticker.NullLocator())
+@dataclasses.dataclass(frozen=True)
+class _LogAxis:
+    """An x axis that has room for all `places`, and for series that stand side by side at each."""
+
+    label: str
+    places: Sequence[float]
+
+    @classmethod
+    def of_sizes(cls, findings: Findings) -> Self:
+        return cls("parameters", [rung.parameters for ladder in findings.ladders for rung in ladder.rungs])
+
+    @property
+    def span(self) -> float:
+        """The ratio of its ends."""
+        return max((max(self.places) / min(self.places)) ** 1.25, 1.5)
+
+    def dodged(self, x: Sequence[float], series: int, count: int) -> np.ndarray:
+        return np.array(x) * self.span ** (0.018 * (series - (count - 1) / 2))
+
+    def draw(self, axes: Any) -> None:
+        ticks, middle = sorted(set(self.places)), math.sqrt(min(self.places)) * math.sqrt(max(self.places))
+        axes.set(xscale="log", xlabel=self.label, xlim=(middle / self.span**0.5, middle * self.span**0.5))
+        if len(ticks) <= 5 and (np.diff(np.log(ticks)) > 0.15 * math.log(self.span)).all():
+            axes.set_xticks(ticks)
+        else:
+            steps = (1, 1.5, 2, 3, 5, 7) if self.span < 5 else (1, 3) if self.span < 300 else (1,)
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
+        is_size = self.label == "parameters"
+        axes.xaxis.set_major_formatter(lambda value, _: pages.compact(value) if is_size else f"{value:.2g}")
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
-def _label(findings: Findings, text: str, ladder: str) -> str:
-    return f"{text} ({ladder})" if len(findings.ladders) > 1 else text
+def _legend(figure: Figure, findings: Findings, colours: Mapping[str, str]) -> None:
+    """Names each colour once, and each marker once."""
+    for label, colour in colours.items():
+        figure.axes[0].plot([], [], color=colour, label=label)
+    for ladder, marker in zip(findings.ladders if len(findings.ladders) > 1 else [], itertools.cycle(_MARKERS)):
+        figure.axes[0].plot([], [], marker, color="black", markersize=4, label=ladder.name)
+    pages.add_legend(figure)
 
 
-def _sizes(findings: Findings) -> list[int]:
-    return [rung.parameters for ladder in findings.ladders for rung in ladder.rungs]
+def _colours(methods: Collection[str]) -> dict[str, str]:
+    return {method: colour for method, colour in _COLOURS.items() if method in methods}
 
 
 def gains(findings: Findings) -> Figure:
-    figure, panels = pages.panels(len(findings.compared))
+    (figure, panels), sizes = pages.panels(len(findings.compared)), _LogAxis.of_sizes(findings)
+    colours = {}
     for axes, metric in zip(panels, findings.compared, strict=True):
         axes.axhline(0, color="black", linewidth=0.8)
         for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
-            for baseline, shift in zip(BASELINES, (0.97, 1.03), strict=True):
-                points = ladder.points(metric, "capo", baseline)
-                style = {
-                    "color": _COLOURS[baseline],
-                    "marker": marker,
-                    "label": _label(findings, f"capo - {baseline}", ladder.name),
-                }
-                _draw(axes, [shift * rung.parameters for rung, _ in points], [p.interval() for _, p in points], **style)
-        axes.set_title(metric)
-        _log_axis(axes, "parameters", _sizes(findings))
+            for series, baseline in enumerate(BASELINES):
+                if points := ladder.points(metric, "capo", baseline):
+                    x = sizes.dodged([rung.parameters for rung, _ in points], series, len(BASELINES))
+                    _draw(axes, x, [point.interval() for _, point in points], color=_COLOURS[baseline], marker=marker)
+                    colours[f"capo - {baseline}"] = _COLOURS[baseline]
+        axes.set_title(f"{metric} (lower is better)" if is_lower_better(metric) else metric)
+        sizes.draw(axes)
     panels[0].set_ylabel("CAPO minus baseline")
-    pages.add_legend(figure)
+    _legend(figure, findings, colours)
     return figure
 
 
-def _levels(
-    axes: Any, findings: Findings, metric: str, x_of: Callable[[Rung, str], float], annotator: str = EVERYONE
-) -> list[float]:
-    """Draws each method's line, and the human's level. Returns the x of all points."""
-    placed: list[float] = []
+def _levels(axes: Any, findings: Findings, metric: str, flops: bool = False, annotator: str = EVERYONE) -> set[str]:
+    """Draws each method's line against size or FLOPs, and the human's level. Returns the methods that it drew."""
+    rungs = [rung for ladder in findings.ladders for rung in ladder.rungs]
+    x_of = Rung.flops if flops else lambda rung, _: rung.parameters
+    methods = [method for method in findings.answering if any(x_of(rung, method) > 0 for rung in rungs)]
+    places = [x for method in methods for rung in rungs if (x := x_of(rung, method)) > 0]
+    axis = _LogAxis("training FLOPs" if flops else "parameters", places)
+    drawn = set()
     for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
-        for method in findings.answering:
-            rungs = [rung for rung in ladder.rungs if x_of(rung, method) > 0]
-            style = {"color": _COLOURS[method], "marker": marker, "label": _label(findings, method, ladder.name)}
-            placed += (x := [x_of(rung, method) for rung in rungs])
-            _draw(axes, x, [rung.interval(metric, method, annotator) for rung in rungs], **style)
+        for series, method in enumerate(methods):
+            own = [rung for rung in ladder.rungs if x_of(rung, method) > 0]
+            x = axis.dodged([x_of(rung, method) for rung in own], series, len(methods))
+            intervals = [rung.interval(metric, method, annotator) for rung in own]
+            _draw(axes, x, intervals, color=_COLOURS[method], marker=marker)
+            drawn |= {method for interval in intervals if not math.isnan(interval.estimate)}
     _human_level(axes, findings, metric, annotator)
-    return placed
+    axis.draw(axes)
+    return drawn
 
 
 def _human_level(axes: Any, findings: Findings, metric: str, annotator: str = EVERYONE) -> None:
@@ -95,11 +125,11 @@ def _human_level(axes: Any, findings: Findings, metric: str, annotator: str = EV
 
 def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> Figure:
     figure, panels = pages.panels(len(metrics), size=(2.9, 2.0))
+    drawn: set[str] = set()
     for axes, metric in zip(panels, metrics, strict=True):
-        placed = _levels(axes, findings, metric, Rung.flops if flops else lambda rung, _: rung.parameters)
+        drawn |= _levels(axes, findings, metric, flops)
         axes.set_title(metric)
-        _log_axis(axes, "training FLOPs" if flops else "parameters", placed)
-    pages.add_legend(figure)
+    _legend(figure, findings, _colours(drawn))
     return figure
 
 
@@ -113,37 +143,29 @@ def annotators(findings: Findings) -> Figure:
         for name in names[start : start + 4]
     ]
     figure, panels = pages.panels(len(shown_panels), columns=max(2, min(4, len(names))), size=(2.9, 2.1))
+    drawn: set[str] = set()
     for axes, (metric, name) in zip(panels, shown_panels, strict=True):
-        _log_axis(axes, "parameters", _levels(axes, findings, metric, lambda rung, _: rung.parameters, name))
+        drawn |= _levels(axes, findings, metric, annotator=name)
         axes.set_title(f"{name}: {metric}")
-    pages.add_legend(figure)
+    _legend(figure, findings, _colours(drawn))
     return figure
 
 
 def trade_off(findings: Findings) -> Figure:
+    """Of trained methods. An untrained model's NLL is so much higher that it would hide their differences."""
     figure, (axes,) = pages.panels(1, size=(6.5, 3.6))
+    methods = [method for method in findings.answering if method in TRAINED | EXPLAINERS]
     for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
         for rung, rise in zip(ladder.rungs, itertools.cycle((4, -9))):  # Neighbours' labels take turns.
-            for method in findings.answering:
+            for method in methods:
                 nll, attribution = rung.interval("nll", method).estimate, rung.interval("attribution", method)
-                if not math.isnan(nll):
-                    style = {
-                        "color": _COLOURS[method],
-                        "marker": marker,
-                        "label": _label(findings, method, ladder.name),
-                    }
-                    _draw(axes, [nll], [attribution], linestyle="none", **style)
-                    if method in ("sft", "capo"):
-                        place = {
-                            "xytext": (4, rise),
-                            "textcoords": "offset points",
-                            "fontsize": 7,
-                            "color": _COLOURS[method],
-                        }
-                        axes.annotate(pages.compact(rung.parameters), (nll, attribution.estimate), **place)
+                _draw(axes, [nll], [attribution], linestyle="none", color=_COLOURS[method], marker=marker)
+                if method in ("sft", "capo") and not math.isnan(nll):
+                    style = {"textcoords": "offset points", "fontsize": 7, "color": _COLOURS[method]}
+                    axes.annotate(pages.compact(rung.parameters), (nll, attribution.estimate), (4, rise), **style)
     _human_level(axes, findings, "attribution")
     axes.set(xlabel="held-out NLL, nats a token", ylabel="attribution")
-    pages.add_legend(figure)
+    _legend(figure, findings, _colours(methods))
     return figure
 
 
