@@ -51,7 +51,8 @@ class _LogAxis:
         return max((max(self.places) / min(self.places)) ** 1.25, 1.5)
 
     def dodged(self, x: Sequence[float], series: int, count: int) -> np.ndarray:
-        return np.array(x) * self.span ** (0.018 * (series - (count - 1) / 2))
+        gap = min(0.018, 0.16 / count)  # A share of the axis, whose margins are a tenth each.
+        return np.array(x) * self.span ** (gap * (series - (count - 1) / 2))
 
     def draw(self, axes: Any) -> None:
         ticks, middle = sorted(set(self.places)), math.sqrt(min(self.places)) * math.sqrt(max(self.places))
