@@ -18,9 +18,12 @@ def trend(sizes: Sequence[float], points: Sequence[Resampled]) -> tuple[str, Int
         return None
     centred = np.log10(sizes) - np.log10(sizes).mean()
     weights = centred / np.square(centred).sum()
+    # The weights sum to zero only up to rounding, which would give equal values an interval that excludes zero.
+    values_SD = _stack(points)
+    slopes_D = weights @ (values_SD - values_SD[0])
     if len(set(sizes)) < SIZES_FOR_SLOPE:
-        return "difference", _interval(np.ptp(centred) * weights @ _stack(points), points)
-    return "slope", _interval(weights @ _stack(points), points)
+        return "difference", _interval(np.ptp(centred) * slopes_D, points)
+    return "slope", _interval(slopes_D, points)
 
 
 def power_law(sizes: Sequence[float], points: Sequence[Resampled]) -> dict[str, Interval] | None:

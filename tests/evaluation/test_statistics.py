@@ -57,6 +57,12 @@ def test_few_sizes_give_less():
     assert fits.power_law([1, 2, 3, 4], points) is None
 
 
+@pytest.mark.parametrize("sizes", [[134_515_008, 361_821_120], [134_515_008, 361_821_120, 1_711_376_384]])
+def test_equal_scores_at_every_size_are_no_trend(sizes):
+    points = simulate(np.random.default_rng(0), statistics.Bootstrap(ITEMS), [0.8], scale=0.1)
+    assert fits.trend(sizes, points * len(sizes))[1] == (0, 0, 0)
+
+
 def test_a_known_power_law_is_recovered():
     rng, bootstrap, sizes = np.random.default_rng(0), statistics.Bootstrap(ITEMS), np.geomspace(1e6, 1e10, 6)
     found = [fits.power_law(sizes, simulate(rng, bootstrap, 1.2 + 2 * (sizes / 1e6) ** -0.3)) for _ in range(100)]
