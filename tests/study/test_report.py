@@ -95,6 +95,22 @@ def test_settings_are_chosen_on_dev_and_reported_on_test(tmp_path, best, on_edge
     assert any("For capo on" in text and "edge of the grid" in text for text in findings.warnings) == on_edge
 
 
+def test_each_fold_chooses_on_its_own_dev_since_that_of_another_is_its_test(tmp_path):
+    def gain(settings, split):
+        # Fold 0's dev is fold 1's test, where 0.2 is lucky. Elsewhere 0.1 is a little better.
+        part = (settings["data.fold"] + (split == "dev")) % 3
+        return 0.01 if settings["capo.beta"] == 0.1 else 0.3 * (part == 1)
+
+    cells = grid(sizes("f", 1e6), [{"data.folds": 3}], axis("data.fold", [0, 1, 2]), axis("capo.beta", [0.1, 0.2]))
+    findings = simulate(tmp_path, cells, gain)
+    assert next(verdicts.gain_rows(findings))["estimate"] == pytest.approx(0.02 / 3, abs=1e-4)
+    assert [setting for _, method, setting in findings.choices if method == "capo"] == [
+        "data.fold=0 capo.beta=0.2",
+        "data.fold=1 capo.beta=0.1",
+        "data.fold=2 capo.beta=0.1",
+    ]
+
+
 @pytest.fixture(scope="module")
 def hostile_report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")

@@ -1,6 +1,6 @@
 """What the report says of label models: their scores, their differences from their controls, and a figure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,7 +9,7 @@ from capo_jax import pages
 from capo_jax.evaluation.evaluator import HUMAN
 from capo_jax.storage import Record
 from capo_jax.study.methods import LABELLERS, label_rivalries
-from capo_jax.study.report.ladders import Findings, Ladder, Rung, is_lower_better
+from capo_jax.study.report.ladders import Findings, Ladder, Rung, is_lower_better, metric_of
 from capo_jax.study.report.verdicts import shown_interval
 
 METRICS = ("micro_f1", "cross_entropy", "manhattan", "brier", "lewidi_error", "lewidi_soft", "label_accuracy")
@@ -29,15 +29,19 @@ def methods_of(findings: Findings) -> list[str]:
 
 def verdict(findings: Findings, ladder: Ladder) -> str:
     """Of the ladder's largest model."""
-    rung, claims = ladder.rungs[-1], []
-    for method, control, metric in _CLAIMS:
+    rung = ladder.rungs[-1]
+    plain = [(method, "train_mean", metric_of(method)) for method in methods_of(findings) if method != "train_mean"]
+    found = "; ".join(_judged(rung, _CLAIMS)) or "; ".join(_judged(rung, plain))
+    return f"On {findings.dataset} ({findings.split}), {found or 'no label model ran beside its control'}."
+
+
+def _judged(rung: Rung, claims: Iterable[tuple[str, str, str]]) -> Iterator[str]:
+    for method, control, metric in claims:
         if difference := rung.estimate(metric, method, control):
             interval = difference.interval()
             change = "better than" if (interval.estimate < 0) == is_lower_better(metric) else "worse than"
             change = change if interval.excludes_zero else "not detectably different from"
-            claims.append(f"{method} is {change} {control} in {metric.replace('_', ' ')}, {shown_interval(interval)}")
-    found = "; ".join(claims) or "no label model ran beside its control"
-    return f"On {findings.dataset} ({findings.split}), {found}."
+            yield f"{method} is {change} {control} in {metric.replace('_', ' ')}, {shown_interval(interval)}"
 
 
 def score_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Record]:

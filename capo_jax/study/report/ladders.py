@@ -30,6 +30,11 @@ def is_lower_better(metric: str) -> bool:
     return metric.startswith(_LOWER_IS_BETTER)
 
 
+def metric_of(labeller: str) -> str:
+    """The one that a label model is made for."""
+    return "lewidi_error" if labeller in PASSPORTS else "cross_entropy"
+
+
 @dataclasses.dataclass(frozen=True)
 class Rung:
     """One model, with each method at the setting that was chosen for it. Seeds and folds are pooled.
@@ -99,7 +104,7 @@ class Findings:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def selection_for(self, method: str) -> str:
-        own = "lewidi_error" if method in PASSPORTS else "cross_entropy" if method in LABELLERS else self.main_metric
+        own = metric_of(method) if method in LABELLERS else self.main_metric
         scores = self.results.scores
         lacks_it = method in LABELLERS and not (
             self.selection and scores[self.selection][scores.method == method].count()
@@ -152,15 +157,15 @@ class Findings:
         for cells in self.groups:
             settings, varied = cells[0].settings, cells[0].varied
             if self.split in settings["eval.splits"]:
-                family = self.results.totals_of(cells, self.split).family.iloc[0]
+                model, family = self.results.totals_of(cells, self.split)[["model", "family"]].iloc[0]
                 tuning = "LoRA" if settings["lora.rank"] else "full tuning"
                 if not _answers(cells):
                     tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
                 question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
                 name = ", ".join([family, tuning, *question])
-                sorted_groups.setdefault(name, {}).setdefault(settings["model.name"], []).append(cells)
+                sorted_groups.setdefault(name, {}).setdefault(model, []).append(cells)
         return [
-            Ladder(name, sorted(map(self._choose_rung, models.values()), key=lambda rung: rung.parameters))
+            Ladder(name, sorted(map(self._choose_rung, models, models.values()), key=lambda rung: rung.parameters))
             for name, models in sorted_groups.items()
         ]
 
@@ -176,15 +181,16 @@ class Findings:
         table = pd.concat(totals)
         return Rung(table.model.iloc[0], int(table.parameters.iloc[0]), pd.concat(scores), table, self.bootstrap)
 
-    def _choose_rung(self, candidates: list[list[Cell]]) -> Rung:
+    def _choose_rung(self, model: str, candidates: list[list[Cell]]) -> Rung:
         chosen = {HUMAN: max(candidates, key=_answers)}
         for method in self.methods:
             if own := [cells for cells in candidates if method in cells[0].settings["methods"]]:
-                chosen[method] = self._choose(own, method)
+                # One fold's dev is another's test, so each chooses for itself.
+                chosen[method] = [cell for fold in _by_fold(own) for cell in self._choose(model, fold, method)]
         return self.rung(chosen)
 
-    def _choose(self, candidates: list[list[Cell]], method: str) -> list[Cell]:
-        keys, model = tuned_keys([cells[0].settings for cells in candidates]), candidates[0][0].settings["model.name"]
+    def _choose(self, model: str, candidates: list[list[Cell]], method: str) -> list[Cell]:
+        keys = tuned_keys([cells[0].settings for cells in candidates])
         if not keys:
             return candidates[0]
         selection = self.selection_for(method)
@@ -199,7 +205,8 @@ class Findings:
         settings = candidates[best][0].settings
         tied = [cells[0].settings for cells, value in zip(candidates, values, strict=True) if value == values[best]]
         keys = [key for key in keys if key not in tuned_keys(tied)]
-        self.choices.append((model, method, " ".join(f"{key}={shown(settings[key])}" for key in keys)))
+        named = ["data.fold", *keys] if settings["data.folds"] else keys
+        self.choices.append((model, method, " ".join(f"{key}={shown(settings[key])}" for key in named)))
         for key in _on_edge(settings, [cells[0].settings for cells in candidates], keys):
             self._warn(f"For {method} on {model}, the best {key} ({settings[key]}) lies on the edge of the grid.")
         if self.split == "dev":
@@ -217,6 +224,12 @@ class Findings:
 
 def _answers(cells: list[Cell]) -> bool:
     return not set(cells[0].settings["methods"]) <= LABELLERS.keys()
+
+
+def _by_fold(groups: list[list[Cell]]) -> Iterator[list[list[Cell]]]:
+    """For each fold, those of `groups` that have it, with its cells alone."""
+    for fold in sorted({cell.settings["data.fold"] for cells in groups for cell in cells}):
+        yield [own for cells in groups if (own := [cell for cell in cells if cell.settings["data.fold"] == fold])]
 
 
 def tuned_keys(settings: Sequence[Settings]) -> list[str]:
