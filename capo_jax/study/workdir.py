@@ -8,12 +8,19 @@ from typing import Any, NamedTuple, Self
 from etils import epath
 
 from capo_jax import leases, storage
+from capo_jax.console import log
 from capo_jax.errors import CapoError
 from capo_jax.storage import Record
 from capo_jax.study.config import DEFAULTS, Settings, flatten, make_config, result_settings, shown
 
-# A cell is named by what differs from these. They are each key's default when it was first released.
-_NAMING_DEFAULTS = DEFAULTS | {"capo.learning_rate": 1e-4}
+# Where a default has changed, what it was when its key was first released.
+_FIRST_DEFAULTS = {"capo.learning_rate": 1e-4}
+
+
+def _cell_id(settings: Settings) -> str:
+    """Of what differs from the first defaults, so a release with new keys or new defaults finds the same cells."""
+    first = DEFAULTS | _FIRST_DEFAULTS
+    return storage.digest({key: value for key, value in result_settings(settings).items() if value != first[key]})
 
 
 class Status(NamedTuple):
@@ -73,9 +80,7 @@ class Workdir:
         """From each cell's settings. Cells that would give the same results become one."""
         unique: dict[str, Settings] = {}
         for settings in (flatten(make_config(cell)) for cell in cells):
-            # So a release with new keys, or new defaults, finds the same cells.
-            changed = {key: value for key, value in result_settings(settings).items() if value != _NAMING_DEFAULTS[key]}
-            unique.setdefault(storage.digest(changed), settings)
+            unique.setdefault(_cell_id(settings), settings)
         return cls._of(storage.absolute(path), name, unique)
 
     @classmethod
@@ -101,7 +106,19 @@ class Workdir:
     def save(self) -> None:
         if self.root.exists() and not self.root.is_dir():
             raise CapoError(f"The work directory {self.root} is a file.")
+        self._warn_of_changed_defaults()
         storage.write_text(self.root / "sweep.json", self.as_json())
+
+    def _warn_of_changed_defaults(self) -> None:
+        for key, first in _FIRST_DEFAULTS.items():
+            new = [cell for cell in self.cells if cell.settings[key] == DEFAULTS[key] and not cell.folder.exists()]
+            twins = {_cell_id({**cell.settings, key: first}) for cell in new} - {cell.id for cell in self.cells}
+            if any((self.root / "cells" / twin).exists() for twin in twins):
+                log.warning(
+                    "%s",
+                    f"{self.root} has this run at {key}={first}, which was the default. That is now {DEFAULTS[key]}, "
+                    f"so the stages that read it run anew. To get the earlier run back, add --config.{key}={first}.",
+                )
 
     def as_json(self) -> str:
         cells = [{"id": cell.id, "settings": cell.settings} for cell in self.cells]

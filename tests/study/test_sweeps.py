@@ -7,6 +7,7 @@ import pytest
 from etils import epath
 
 from capo_jax import CapoError, axis, cli, grid, storage, zipped
+from capo_jax.console import log
 from capo_jax.leases import Lease
 from capo_jax.study import methods, stages
 from capo_jax.study.stages import Stage
@@ -185,3 +186,15 @@ def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
 def test_a_cell_of_the_first_release_keeps_its_name_though_a_default_has_changed(tmp_path):
     old, new = Workdir.plan(tmp_path, "run", [{"capo.learning_rate": 1e-4}, {}]).cells
     assert old.id == storage.digest({}) != new.id
+
+
+@pytest.mark.parametrize(
+    ("cells", "warns"),
+    [([{}], True), ([{"capo.learning_rate": 1e-4}, {}], False), ([{"capo.learning_rate": 1e-3}], False)],
+)
+def test_a_changed_default_that_would_train_anew_is_named(cells, warns, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
+    Workdir.plan(tmp_path, "run", [{"capo.learning_rate": 1e-4}]).cells[0].finish({})
+    Workdir.plan(tmp_path, "run", cells).save()
+    assert ["--config.capo.learning_rate=0.0001" in text for text in warnings] == [True] * warns
