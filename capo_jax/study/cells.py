@@ -62,7 +62,9 @@ def _run(cell: Cell, sweep_name: str, hold: Hold) -> None:
 
     def is_finished() -> bool:
         record = cell.record()
-        return record is not None and record["stages"] == keys and all(s.marker.exists() for s in experiment.stages())
+        # The receipt also describes the splits that no stage reads.
+        is_same = record is not None and record["stages"] == keys and record["data"] == experiment.corpus.digests
+        return is_same and all(stage.marker.exists() for stage in experiment.stages())
 
     if hosts.on_leader(is_finished):
         return

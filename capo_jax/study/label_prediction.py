@@ -8,6 +8,7 @@ import numpy as np
 from capo_jax import storage
 from capo_jax.console import log
 from capo_jax.data.corpus import annotators_of
+from capo_jax.errors import CapoError
 from capo_jax.evaluation import labels
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.soft_labels import Guess
@@ -87,6 +88,8 @@ def _predict(labelling: Labelling, method: str, found: dict[str, np.ndarray]) ->
     weights_K, about = Weighting(np.ones(1), {})
     if kind.weigh:
         weights_K, about = kind.weigh(Evidence.of(found["dev"][:, :, 0], dev.shares), labelling.ensemble_options)
+        if not np.isfinite(weights_K).all():
+            raise CapoError(f"The weights of {method} are not finite. Lower edo.l2 or edo.coefficient.")
         about |= {
             "members": dict(zip(labelling.members(kind.model), weights_K.tolist(), strict=True)),
             "size": int(np.count_nonzero(weights_K)),

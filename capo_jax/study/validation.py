@@ -33,6 +33,7 @@ _MAY_BE_ZERO = {
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }
+_AT_LEAST = {"encoder.max_tokens": 3}  # Two are the encoder's own.
 _AT_MOST = {"data.train_fraction": 1, "optimizer.warmup": 1, "edo.members": 10, "seed": 2**31 - 1}
 
 
@@ -72,5 +73,7 @@ def _check_choice(key: str, value: str | tuple[str, ...]) -> None:
 def _check_number(key: str, value: float) -> None:
     if not math.isfinite(value) or value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
         raise CapoError(f"{key} must be {'0 or more' if key in _MAY_BE_ZERO else 'above 0'}, not {value}.")
+    if value < _AT_LEAST.get(key, 0):
+        raise CapoError(f"{key} must be at least {_AT_LEAST[key]}, not {value}.")
     if value > _AT_MOST.get(key, math.inf):
         raise CapoError(f"{key} must be at most {_AT_MOST[key]}, not {value}.")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import signal
 
 import numpy as np
@@ -95,6 +96,34 @@ def test_the_receipt_says_what_ran_and_the_report_shows_it(planted_run, capsys):
     assert "effective_size" in page and "&lt;b&gt;lax" in page and "<b>lax" not in page
 
 
+def test_the_receipt_follows_a_split_that_no_stage_reads(tiny_model, tmp_path):
+    source = write_planted(tmp_path / "planted.csv")
+    config = load_config("edo", settings(source, tiny_model, methods=("train_mean",), **{"eval.splits": ("dev",)}))
+    run(config, tmp_path / "run")
+    pd.read_csv(source).query("split != 'test' or item_id < 8").to_csv(source, index=False)
+    run(config, tmp_path / "run")
+    assert storage.read_json(tmp_path / "run/receipt.json")["cells"][0]["splits"]["test"]["items"] == 2
+
+
+@pytest.mark.full
+def test_encoders_are_rungs_and_a_lone_label_model_is_compared_with_the_train_mean(planted_run, tmp_path, capsys):
+    encoders = [planted_run[1]["model.name"], str(shutil.copytree(planted_run[1]["model.name"], tmp_path / "other"))]
+    cells = [{"methods": ["train_mean", "soft_ce"], "encoder.name": name} for name in encoders]
+    given = planted_run[1] | {"model.family": "BERT", "data.annotators": []}
+    sweep = support.sweep_file(tmp_path, encoders[0], cells, **given)
+    assert cli.main(["sweep", "--config", sweep, "--workdir", str(tmp_path / "run")]) == 0
+    assert "soft_ce is better than train_mean in cross entropy" in capsys.readouterr().out
+    table = pd.read_csv(tmp_path / "run/report/tables/labels.csv")
+    assert sorted(set(table.model[table.method == "soft_ce"])) == sorted(encoders)
+
+
+@pytest.mark.full
+def test_weights_that_diverge_are_refused(planted_run, tmp_path):
+    shutil.copytree(planted_run[0], tmp_path / "run")
+    with pytest.raises(CapoError, match="The weights of edo_per_annotator are not finite"):
+        run(load_config("edo", planted_run[1] | {"edo.l2": 1e39}), tmp_path / "run")
+
+
 def test_capos_run_has_a_receipt_too(finished_run):
     (receipt,) = storage.read_json(finished_run[0] / "receipt.json")["cells"]
     assert receipt["annotators"]["targets"] == ["Ann1", "Ann2"] and receipt["seeds"]["seed"] == 0
@@ -160,6 +189,7 @@ def test_a_setting_redoes_just_the_stages_that_read_it(changed, redone, planted_
         ({"encoder.name": "llama-nano"}, "has model_type 'llama'. Supported: bert"),
         ({"methods": "sft"}, "has model_type 'bert'. Supported: llama"),
         ({"edo.members": 11}, "at most 10"),
+        ({"encoder.max_tokens": 2}, "at least 3"),
     ],
 )
 def test_mistakes_get_one_message(changed, message, planted_run, tmp_path):
