@@ -6,6 +6,7 @@ WORKDIR ?= runs/quickstart
 
 PYTEST = $(TEST_VENV)/bin/python -m pytest
 TWO_WORKERS = --numprocesses 2 --dist loadfile
+INSTALL = $(@D)/bin/python -m pip install --quiet --constraint constraints.txt
 REQUIREMENTS = pyproject.toml setup.py constraints.txt
 
 .PHONY: quickstart install lint test test-full test-slurm constraints
@@ -38,9 +39,14 @@ constraints: $(TEST_VENV)/installed
 	  $(TEST_VENV)/bin/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools \
 	  | sed 's/+.*//'; } > constraints.txt
 
-$(VENV)/installed: EXTRAS =
-$(TEST_VENV)/installed: EXTRAS = [test]
-$(VENV)/installed $(TEST_VENV)/installed: $(REQUIREMENTS)
+$(VENV)/installed: $(REQUIREMENTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".$(EXTRAS)"
+	$(INSTALL) --editable .
+	touch $@
+
+# Not every platform or package index has the TPU compiler, and only the tests that compile for a TPU need it.
+$(TEST_VENV)/installed: $(REQUIREMENTS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --editable ".[test]"
+	$(INSTALL) "jax[tpu]" || echo "The TPU compiler did not install, so the tests that need it will be skipped."
 	touch $@

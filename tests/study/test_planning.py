@@ -15,7 +15,7 @@ from capo_jax.study.forecast import dry_experiment
 from capo_jax.study.topologies import GIB, find_topology
 from tests import support
 
-needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is Linux-only")
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the `tpu` extra is not installed")
 
 
 def plan(capsys, settings, *options):
