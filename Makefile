@@ -4,7 +4,8 @@ VENV ?= .venv
 TEST_VENV ?= .venv-test
 WORKDIR ?= runs/quickstart
 
-PYTEST = $(TEST_VENV)/bin/python -m pytest
+# The tests use little of their large environment, so it is installed uncompiled, and what they import is cached.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(TEST_VENV)/bin/python -m pytest
 TWO_WORKERS = --numprocesses 2 --dist loadfile
 INSTALL = $(@D)/bin/python -m pip install --quiet --constraint constraints.txt
 REQUIREMENTS = pyproject.toml setup.py constraints.txt
@@ -47,6 +48,6 @@ $(VENV)/installed: $(REQUIREMENTS)
 # Not every platform or package index has the TPU compiler, and only the tests that compile for a TPU need it.
 $(TEST_VENV)/installed: $(REQUIREMENTS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-compile --editable ".[test]"
 	$(INSTALL) "jax[tpu]" || echo "The TPU compiler did not install, so the tests that need it will be skipped."
 	touch $@
