@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import math
 import os
 import pathlib
 import re
@@ -153,7 +154,9 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def as_sheet_text(value: Any) -> Any:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula, and leaves NaN blank."""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
     is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
     return f"'{value}" if is_formula else value
 

@@ -83,3 +83,8 @@ def test_a_silent_owner_on_another_host_loses_its_lease_in_time(tmp_path):
     assert leases.is_held(epath.Path(tmp_path))
     path.write_text(json.dumps(owner | {"heartbeat": owner["heartbeat"] - 121}))
     assert not leases.is_held(epath.Path(tmp_path))
+
+
+def test_a_missing_number_is_a_blank_cell(tmp_path):
+    storage.write_sheet(tmp_path / "sheet.csv", ["text", "number"], [{"text": "nan", "number": float("nan")}])
+    assert (tmp_path / "sheet.csv").read_text() == "text,number\nnan,\n"

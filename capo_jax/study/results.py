@@ -167,8 +167,6 @@ def _result_row(index: int, record: Record, row: Record) -> Record:
 
 def _write(path: epath.Path, columns: Iterable[str], rows: Iterable[Record]) -> None:
     def short(value: Any) -> Any:
-        if not isinstance(value, float):
-            return value
-        return "" if np.isnan(value) else float(f"{value:.6g}")
+        return float(f"{value:.6g}") if isinstance(value, float) else value
 
     storage.write_table(path, list(columns), ({name: short(value) for name, value in row.items()} for row in rows))
