@@ -19,7 +19,11 @@ def plain(text: str) -> str:
 
 
 def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray) -> LogisticRegression:
-    return LogisticRegression(C=10, max_iter=2000).fit(features, authors)
+    classifier = LogisticRegression(C=10, max_iter=2000)
+    if isinstance(features, np.ndarray):
+        # Embeddings round differently on each machine, and a fit that stops early turns that into several points.
+        return classifier.set_params(tol=1e-8).fit(features.astype(np.float64), authors)
+    return classifier.fit(features, authors)
 
 
 class Attributor:

@@ -10,7 +10,7 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.public import DATA_SETS
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import baselines, item_scores, labels, style
+from capo_jax.evaluation import attribution, baselines, item_scores, labels, style
 from capo_jax.evaluation.baselines import History
 from capo_jax.evaluation.evaluator import Case, Evaluator, Scores
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
@@ -174,3 +174,14 @@ def test_soft_labels_count_annotators_and_not_annotations():
         "", {}, (Annotation("A", "negative", ""), Annotation("A", "neutral", ""), Annotation("B", "neutral", ""))
     )
     assert labels.soft_label(demo.TASK, item).tolist() == [0.5, 1, 0]
+
+
+def test_rounding_in_the_embeddings_does_not_move_attribution():
+    rng = np.random.default_rng(0)
+    authors = rng.integers(4, size=600)
+    embeddings = (rng.normal(size=(600, 128)) + rng.normal(size=(4, 128))[authors] / 8 + 1) / 4
+    here, there = (
+        attribution.fit_classifier(features.astype(np.float32), authors).predict_proba(embeddings)
+        for features in (embeddings, embeddings + 1e-7 * rng.normal(size=embeddings.shape))
+    )
+    assert here == pytest.approx(there, abs=1e-4)
