@@ -28,7 +28,8 @@ class Boundary:
         self._line, whole = self.bare(_LINE), tuple(tokenizer(_LINE).input_ids)
         self.opening: Ids = whole[: whole.index(self._line[0])] if self._line else ()
         self.appends = whole != self.opening + self._line
-        self.adds_space: bool = tokenizer.decode(self._line * 2).endswith(f"\n {_LINE}")
+        twice = tokenizer.decode(self._line * 2, clean_up_tokenization_spaces=False)
+        self.adds_space: bool = twice.endswith(f"\n {_LINE}")
 
     def prompt(self, text: str, **options: bool) -> Ids:
         return self.opening + self.bare(text, **options)
