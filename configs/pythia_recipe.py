@@ -23,4 +23,4 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    return grid([{"methods": ("sft",)}], axis("sft.learning_rate", [5e-4, 1.5e-3]), STARTS)
+    return grid([{"methods": ("sft",)}], axis("sft.learning_rate", [5e-4, 1.5e-3, 2e-4]), STARTS)
