@@ -15,6 +15,17 @@ from ml_collections import ConfigDict
 from capo_jax import axis, grid, load_config
 
 STARTS = [{"sft.init": "base", "sft.epochs": 2.0}, {"sft.init": "pooled", "sft.epochs": 1.0}]
+PREFERENCES = [
+    {},
+    {"capo.contrast": "same_label"},
+    {"capo.loss": "softmax"},
+    {"capo.beta": 0.5},
+    {"capo.learning_rate": 1e-5},
+    {"capo.learning_rate": 1e-4, "capo.nll_weight": 4.0},
+    {"capo.learning_rate": 1e-4, "capo.nll_weight": 4.0, "capo.contrast": "same_label"},
+    {"capo.learning_rate": 1e-4, "capo.nll_weight": 16.0},
+    STARTS[1],  # The first step did not choose this start, so it is only reported.
+]
 
 
 def get_config() -> ConfigDict:
@@ -23,4 +34,7 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    return grid([{"methods": ("sft",)}], axis("sft.learning_rate", [5e-4, 1.5e-3, 2e-4]), STARTS)
+    starts = grid([{"methods": ("sft",)}], axis("sft.learning_rate", [5e-4, 1.5e-3, 2e-4]), STARTS)
+    controls = grid([{"methods": ("sft_continued",)}], axis("sft_continued.learning_rate", [3e-5, 1e-4]))
+    compared = {"methods": ("sft_matched", "sft_extrapolated", "capo"), "sft_continued.learning_rate": 3e-5}
+    return starts + controls + grid([compared], PREFERENCES)
