@@ -1,10 +1,12 @@
 """What a person sees: logs and progress on standard error, tables on standard output."""
 
 import contextlib
+import contextvars
 import datetime
 import json
 import logging
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +20,9 @@ from rich.text import Text
 log = logging.getLogger("capo_jax")
 
 _SECONDS_BETWEEN_LINES = 30
+_NAMES_SHOWN = 12
+
+_in_bar = contextvars.ContextVar("in_bar", default=False)
 
 
 class _Handler(logging.Handler):
@@ -33,12 +38,34 @@ def show_logs() -> None:
     log.propagate = False
 
 
+def plain(text: str) -> str:
+    """With its control characters spelt out, so that a terminal does not obey them."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+
+
 @contextlib.contextmanager
 def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. A log file gets a line now and then, not a bar."""
-    if title is None:
+    """Yields a function to call after each step. A log file gets a line now and then, not a bar.
+
+    A bar that is opened inside another shows nothing.
+    """
+    if title is None or _in_bar.get():
         yield lambda: None
         return
+    outside = _in_bar.set(True)
+    try:
+        yield from _bar(title, total, done)
+    finally:
+        _in_bar.reset(outside)
+
+
+def _bar(title: str, total: int, done: int) -> Iterator[Callable[[], None]]:
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         columns = (
             progress.TextColumn("{task.description}", markup=False),

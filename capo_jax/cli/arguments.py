@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="capo", description="Train language models to answer as one annotator.")
     parser.add_argument("--version", action="version", version=f"capo_jax {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_runs, _add_hardware, _add_launchers, _add_data, _add_models, _add_evaluation):
+    for add in (_add_runs, _add_hardware, _add_launchers, _add_data, _add_models, _add_feedback, _add_evaluation):
         add(commands)
     return parser
 
@@ -251,3 +251,38 @@ def _add_models(commands: Any) -> None:
     export.add_argument("--annotator", required=True, help="a name, or a blend such as Ann1=0.7,Ann2=0.3")
     export.add_argument("--out", required=True, help="a new or empty folder")
     export.add_argument("--merge", action="store_true", help="write the whole model, with the adapter added in")
+
+    about = "what an annotator's model has learnt"
+    shared = "workdir", "--method", "--cell", "--json"
+    inspect = _command(commands, "inspect", "inspection:inspect", about, *shared, models=True)
+    inspect.add_argument("part", nargs="?", choices=("biases", "influence", "alternatives"), help="default: all three")
+    inspect.add_argument("--annotator", required=True)
+    inspect.add_argument("--out", help="the page to write (default: inspect-ANNOTATOR.html, or none with --json)")
+    of_influence = inspect.add_argument_group("the question for influence")
+    of_influence.add_argument(
+        "--behaviour",
+        choices=("likelihood", "label", "margin"),
+        default="label",
+        help="of their responses (default: label)",
+    )
+    of_influence.add_argument(
+        "--counterfactual", choices=("drop", "upweight"), default="drop", help="for an annotation (default: drop)"
+    )
+    of_influence.add_argument("--item", action="append", default=[], help="a held-out item's id (default: all of dev)")
+
+
+def _add_feedback(commands: Any) -> None:
+    about = "learn a new person, or corrections, from a few annotations"
+    adapt = _command(commands, "adapt", "feedback:adapt", about, "--cell", models=True)
+    adapt.add_argument("start", metavar="RUN", help="the work directory to go on from. It is left as it is")
+    adapt.add_argument("--annotator", required=True, help="whose annotations to use")
+    adapt.add_argument("--input", required=True, help="a file, a folder or a data set's name")
+    adapt.add_argument("--workdir", **_SHARED["--workdir"])
+    adapt.add_argument("--method", default="", help="the model to go on from, or base (default: own, shared or pooled)")
+    adapt.set_defaults(config=None)  # It takes overrides, such as --config.adapt.epochs=4.
+
+    about = "accept or rewrite a model's answers, the least certain first"
+    correct = _command(commands, "correct", "feedback:correct", about, "workdir", "--method", "--cell", models=True)
+    correct.add_argument("--annotator", required=True, help="whose model answers, and who corrects it")
+    correct.add_argument("--input", required=True, help="JSON lines, each with an item's inputs")
+    correct.add_argument("--out", required=True, help="a .jsonl file for `capo adapt`. An earlier one is continued")

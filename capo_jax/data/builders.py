@@ -33,7 +33,7 @@ class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True): 
     """Items with each annotator's label and explanation. An example is a block of items, in columns."""
 
     # Prepared data is reused by version: raise it when a reader changes.
-    VERSION: ClassVar = tfds.core.Version("4.4.0")
+    VERSION: ClassVar = tfds.core.Version("4.5.0")
 
     def __init__(self, source: str, options: ReadOptions) -> None:
         self._source, self._options = source, options

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from capo_jax import seeds
-from capo_jax.data.corpus import Annotation, Item
+from capo_jax.data import crowds
+from capo_jax.data.corpus import Annotation, Item, annotators_of
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
@@ -57,7 +58,7 @@ class ContrastPolicy:
 def shuffle_authors(items: Iterable[Item], seed: int) -> Iterator[Item]:
     """Deals each item's annotations to its annotators at random, which destroys any personal signal."""
     for item in items:
-        names = sorted({annotation.annotator for annotation in item.annotations})
-        order = seeds.generator(seed, "authors", item.id).permutation(len(names))
-        author = {name: names[index] for name, index in zip(names, order, strict=True)}
+        rng, author = seeds.generator(seed, "authors", item.id), dict[str, str]()
+        for names in (annotators_of([circle]) for circle in crowds.circles(item)):
+            author |= {name: names[index] for name, index in zip(names, rng.permutation(len(names)), strict=True)}
         yield item._replace(annotations=tuple(a._replace(annotator=author[a.annotator]) for a in item.annotations))

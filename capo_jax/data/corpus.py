@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from capo_jax import seeds, storage
@@ -12,6 +12,7 @@ from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError, unknown
 
 SPLITS = ("train", "dev", "test")
+NEW = "new"  # The split of items that a user asks about after a run.
 SAFE_REMOVAL = 0.05
 
 
@@ -43,6 +44,12 @@ def annotators_of(items: Iterable[Item]) -> tuple[str, ...]:
 def content(items: Iterable[Item]) -> list:
     """What a hash of items covers. The few stages that read intensities add them."""
     return [(item.id, item.inputs, [annotation[:4] for annotation in item.annotations]) for item in items]
+
+
+def keeping(items: Iterable[Item], is_kept: Callable[[Item, str], bool]) -> tuple[Item, ...]:
+    """`is_kept` is asked of each item and annotator. An item with no annotation left goes too."""
+    kept = ((item, tuple(a for a in item.annotations if is_kept(item, a.annotator))) for item in items)
+    return tuple(item._replace(annotations=own) for item, own in kept if own)
 
 
 def removal_warning(removed: int, annotators: int) -> list[str]:
@@ -116,14 +123,7 @@ class Corpus:
             raise unknown("annotator in data.exclude", min(missing), everyone)
         if len(gone) == len(everyone):
             raise CapoError("data.exclude leaves no annotator.")
-        splits = {
-            split: tuple(
-                item._replace(annotations=kept)
-                for item in items
-                if (kept := tuple(a for a in item.annotations if a.annotator not in gone))
-            )
-            for split, items in self.splits.items()
-        }
+        splits = {split: keeping(items, lambda _, name: name not in gone) for split, items in self.splits.items()}
         warnings = [*self.notes.get("warnings", []), *removal_warning(len(gone), len(everyone))]
         return dataclasses.replace(self, splits=splits, notes={**self.notes, "warnings": warnings})
 
@@ -137,6 +137,15 @@ class Corpus:
         count = math.ceil(round(fraction * len(train), 9))
         kept = sorted(seeds.generator(seed, "fraction").permutation(len(train))[:count])
         return dataclasses.replace(self, splits={**self.splits, "train": tuple(train[i] for i in kept)})
+
+    def limited(self, annotators: Collection[str], count: int, seed: int) -> Self:
+        """These annotators keep `count` of their training items. For one seed, fewer are a subset of more."""
+        train, kept = self.splits["train"], {}
+        for name in annotators:
+            own = (item.id for item in train if item.by(name))
+            kept[name] = set(sorted(own, key=functools.partial(seeds.derive, seed, "limited", name))[:count])
+        train = keeping(train, lambda item, name: name not in kept or item.id in kept[name])
+        return dataclasses.replace(self, splits={**self.splits, "train": train})
 
     def fold(self, index: int, folds: int) -> Self:
         """All items split anew: fold `index` is test, the next is dev and the rest are train.

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from capo_jax.data.boundary import Boundary, Ids
-from capo_jax.data.corpus import Annotation
+from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
@@ -80,6 +80,17 @@ class Codec:
         ids = self.plain(self.task.response(annotation.label, annotation.explanation))
         kept = ids[: self.max_response_tokens - 1]
         return Response((*kept, self.eos), len(self.label(annotation.label)), len(kept) < len(ids))
+
+    def as_cut(self, item: Item) -> Item:
+        """The text that is left of its inputs and explanations within the limits."""
+
+        def cut(annotation: Annotation) -> Annotation:
+            response = self.response(annotation)
+            kept = self.text(response.ids[response.label_length : -1]).partition(": ")[2]
+            return annotation._replace(explanation=kept) if response.cut else annotation
+
+        inputs = self._shorten(item.inputs) if self.prompt(item.inputs).cut else item.inputs
+        return Item(item.id, inputs, tuple(map(cut, item.annotations)))
 
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -12,11 +12,15 @@ from capo_jax.data.packing import ResponseGroup
 
 
 class Example(NamedTuple):
-    """A group and its origin. `annotations[i]` is the index in `item` of response i."""
+    """A group and its origin. `annotations[i]` is the index in `item` of response i.
+
+    `twin` is the prompt with its terms swapped, where the fairness term applies.
+    """
 
     item: Item
     annotations: tuple[int, ...]
     group: ResponseGroup
+    twin: Ids = ()
 
     def with_reference(self, logprobs: Mapping[str, Sequence[float]]) -> ResponseGroup:
         """`logprobs` gives, by item id, the reference log-probability of each annotation."""

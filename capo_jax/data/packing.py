@@ -32,6 +32,7 @@ class ResponseGroup:
             targets are the first `len(contrasts)` responses.
         reference: Each response's log-probability under the reference policy, if there is one.
         given: For each response, how many of its first tokens are context, and not part of its score.
+        swapped: Where its labels' lines start among the responses, to be followed by its twin's. 0 if it has none.
     """
 
     prompt: Ids
@@ -39,6 +40,7 @@ class ResponseGroup:
     contrasts: tuple[tuple[int, ...], ...] = ()
     reference: tuple[float, ...] = ()
     given: tuple[int, ...] = ()
+    swapped: int = 0
 
     @functools.cached_property
     def size(self) -> int:
@@ -52,6 +54,14 @@ class ResponseGroup:
 
     def targets_only(self) -> "ResponseGroup":
         return ResponseGroup(self.prompt, self.responses[: len(self.contrasts)], ((),) * len(self.contrasts))
+
+    def with_twin(self, twin: Ids, labels: Sequence[Ids]) -> "ResponseGroup":
+        """Also scores each of `labels`, after its own prompt and after the prompt `twin`."""
+        shared = _common_length(self.prompt, twin)
+        parts = [(self.prompt[shared:], ids) for ids in (*self.responses, *labels)]
+        parts += [(twin[shared:], ids) for ids in labels]
+        responses, given = tuple(rest + ids for rest, ids in parts), tuple(len(rest) for rest, _ in parts)
+        return ResponseGroup(twin[:shared], responses, self.contrasts, self.reference, given, len(self.responses))
 
 
 class Rows(NamedTuple):
@@ -67,6 +77,7 @@ class Rows(NamedTuple):
     is_target: Any  # [R]
     contrasts: Any  # [R, C] Slots of a target's contrasts, then -1.
     reference: Any  # [R]
+    swapped: Any  # [R] At the first label of an item that has a twin, the number of its targets. Elsewhere 0.
 
     def blank(self) -> "Rows":
         """A row of this shape that holds nothing."""
@@ -94,6 +105,7 @@ def empty_row(row_length: int, max_contrasts: int = 1) -> Rows:
         is_target=np.zeros(slots, bool),
         contrasts=np.full((slots, max_contrasts), -1, np.int32),
         reference=np.zeros(slots, np.float32),
+        swapped=np.zeros(slots, np.int32),
     )
 
 
@@ -163,6 +175,8 @@ def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int
         row.lengths[first : len(sequences)] = [len(response) for response in group.responses]
         row.lengths[first : first + len(group.given)] -= np.array(group.given, np.int32)
         row.reference[first : first + len(group.reference)] = group.reference
+        if group.swapped:
+            row.swapped[first + group.swapped] = len(group.contrasts)
         for slot, contrasts in enumerate(group.contrasts, start=first):
             row.is_target[slot] = True
             row.contrasts[slot, : len(contrasts)] = [first + contrast for contrast in contrasts]

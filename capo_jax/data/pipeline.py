@@ -5,8 +5,9 @@ Grain is imported on use, so that the step can be timed on a machine without it.
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from capo_jax.data import packing
 from capo_jax.data.packing import AnyRows
@@ -39,6 +40,12 @@ class RowStream:
         """Row `index` of a step, or None past the end of training."""
         position = step * self.rows_per_step + index
         return self._shuffled[position] if position < self.length else None
+
+    def visited(self) -> Iterator[AnyRows]:
+        """Each row as often as it is trained on, in no order. Only an epoch that is cut short needs the shuffle."""
+        whole = self.length // len(self.rows) * len(self.rows)
+        yield from itertools.islice(itertools.cycle(self.rows), whole)
+        yield from (self._shuffled[position] for position in range(whole, self.length))
 
     def step_rows(self, step: int) -> list[AnyRows]:
         return [row for index in range(self.rows_per_step) if (row := self.row(step, index)) is not None]

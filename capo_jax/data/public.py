@@ -1,4 +1,4 @@
-"""The public data sets that go by name: their tasks, and their pinned files from the LeWiDi shared tasks."""
+"""The public data sets that go by name: their tasks, and their pinned files."""
 
 import contextlib
 import dataclasses
@@ -20,10 +20,13 @@ from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
 LEWIDI_URL = "https://raw.githubusercontent.com/Le-Wi-Di/le-wi-di.github.io/45d7b06e4c36b59472d6bdf9281f7f1e395eb0e0"
+LIVENLI_URL = "https://raw.githubusercontent.com/njjiang/LiveNLI/d4e889efb717c3c41e4c4097c46a3861a670ca7e"
 
 
 @dataclasses.dataclass(frozen=True)
 class PublicSet:
+    """From the LeWiDi shared tasks."""
+
     task: Task
     stem: str
     checksums: tuple[str, ...]  # SHA-256 of train, dev and test.
@@ -42,14 +45,33 @@ class PublicSet:
         return collection.corpus(name)
 
 
-def _fetch(checksums: Mapping[str, str]) -> list[epath.Path]:
+@dataclasses.dataclass(frozen=True)
+class LiveNLI:
+    """One table with no split. Its votes and highlights stay out of the prompt."""
+
+    task: Task
+    checksum: str
+
+    def read(self, name: str) -> Corpus:
+        (path,) = _fetch({"LiveNLI/livenli.csv": self.checksum}, {"LiveNLI/livenli.csv": f"{LIVENLI_URL}/livenli.csv"})
+        inputs = tuple(self.task.input_names)
+        options = ReadOptions("uid", "worker_id", "multilabel", "explanation", input_columns=inputs)
+        collection = reading.collect([reading.File(path)], options)
+        collection.task = self.task
+        collection.columns.clear()
+        corpus = collection.corpus(name)
+        return dataclasses.replace(corpus, traits={}, notes={**corpus.notes, "warnings": []})  # Nothing was guessed.
+
+
+def _fetch(checksums: Mapping[str, str], urls: Mapping[str, str] | None = None) -> list[epath.Path]:
     """Each file of a map from relative path to SHA-256: from CAPO_DATA_DIR if it is set, or else through the cache."""
     given = os.environ.get("CAPO_DATA_DIR")
     folder = epath.Path(given or storage.cache_folder("downloads")).expanduser()
-    files = "".join(f"\n  $CAPO_DATA_DIR/{name}  from  {LEWIDI_URL}/{name}" for name in checksums)
+    urls = urls or {name: f"{LEWIDI_URL}/{name}" for name in checksums}
+    files = "".join(f"\n  $CAPO_DATA_DIR/{name}  from  {urls[name]}" for name in checksums)
     advice = f"Set CAPO_DATA_DIR to a folder that holds these files:{files}"
     for name, checksum in checksums.items():
-        path, url = folder / name, f"{LEWIDI_URL}/{name}"
+        path, url = folder / name, urls[name]
         if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
             continue
         if given:
@@ -71,7 +93,7 @@ def _yes_or_no(question: str, template: str) -> Task:
     return Task(f"{question} Give the label 1 for yes or 0 for no.", template, ("0", "1"), needs_explanation=False)
 
 
-DATA_SETS = {
+DATA_SETS: dict[str, PublicSet | LiveNLI] = {
     # Weber-Genzel, Peng, de Marneffe and Plank 2024.
     "varierr": PublicSet(
         varierr.TASK,
@@ -98,6 +120,16 @@ DATA_SETS = {
             "5c2396b91ae84edcf64b1b529b8ade83b1fa3a78b4b930cbcf613b917875ae1d",
         ),
         "a5d56635ea516288e26e162cd5599db95b3fa89dad24fee4f6d5a37ec125a0e4",
+    ),
+    # Jiang, Tan and de Marneffe 2023.
+    "livenli": LiveNLI(
+        Task(
+            "Given the context, is the statement true, false, or could it be either? Give a label and explain it.",
+            "Context: {premise}\nStatement: {hypothesis}",
+            ("true", "either", "false"),
+            multilabel=True,
+        ),
+        "34d5e6d2cecfe3123c9972a681b4725a0f9cdae95de727a5d4392cc407f9c764",
     ),
     # Almanea and Poesio.
     "armis": PublicSet(

@@ -13,13 +13,14 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from capo_jax import seeds
+from capo_jax.data import crowds
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Item
 from capo_jax.data.tasks import Task
+from capo_jax.data.words import spaced, words
 from capo_jax.evaluation import attribution, labels, style
 from capo_jax.evaluation.attribution import Attributor, Embed
 from capo_jax.evaluation.predictions import Likelihood, Prediction
-from capo_jax.evaluation.words import spaced, words
 
 # The library's own tokenizer drops every letter outside ASCII.
 _ROUGE = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=types.SimpleNamespace(tokenize=words))
@@ -33,6 +34,23 @@ class Case(NamedTuple):
     prediction: Prediction | None = None
 
 
+class Lineup:
+    """Authors whom the classifiers tell from one another: everyone, or in a crowd a share of them."""
+
+    def __init__(self, authors: list[str], vectors: Any, embed: Embed | None) -> None:
+        self.authors, self._vectors, self._embed = authors, vectors, embed
+        self.written: list[tuple[str, str]] = []  # Their training texts, each with its author.
+
+    @functools.cached_property
+    def attributors(self) -> dict[str, Attributor]:
+        texts, authors = map(list, zip(*self.written, strict=True))
+        return {
+            "characters": Attributor(self._vectors, texts, authors),
+            "plain": Attributor.of_characters(texts, authors, attribution.plain),
+            **({"embedding": Attributor(self._embed, texts, authors)} if self._embed else {}),
+        }
+
+
 class Fitted:
     """What the metrics learn from the human training text."""
 
@@ -41,17 +59,14 @@ class Fitted:
         written = [(a, item) for item in train for a in item.annotations if a.explanation]
         texts, authors = [" ".join(a.explanation.split()) for a, _ in written], [a.annotator for a, _ in written]
         self.seen = set(texts)
-        self.style = np.array([style.features(a.explanation, item.inputs) for a, item in written])
+        self.style = style.quintiles(np.array([style.features(a.explanation, item.inputs) for a, item in written]))
         self.style_features = style.features_of(texts)
-        self.authors = sorted(set(authors)) if len(set(authors)) > 1 else []  # Whom the classifiers can name.
-        self.attributors: dict[str, Attributor] = {}
         self.vectors: Any = attribution.character_features(texts) if texts else None
-        if self.authors and self.vectors:
-            self.attributors = {
-                "characters": Attributor(self.vectors, texts, authors),
-                "plain": Attributor.of_characters(texts, authors, attribution.plain),
-                **({"embedding": Attributor(embed, texts, authors)} if embed else {}),
-            }
+        self.lineups: dict[str, Lineup] = {}  # By author.
+        for names in crowds.dealt(sorted(set(authors)), crowds.LINEUP, "lineup") if len(set(authors)) > 1 else ():
+            self.lineups |= dict.fromkeys(names, Lineup(names, self.vectors, embed))
+        for text, author in zip(texts, authors, strict=True) if self.lineups else ():
+            self.lineups[author].written.append((text, author))
 
 
 class Answer:
@@ -65,7 +80,7 @@ class Answer:
     def __init__(self, case: Case, fitted: Fitted) -> None:
         (self.annotator, self.item, self.prediction), self.fitted = case, fitted
         self.embed: Any = fitted.embed
-        self.is_author = self.annotator in fitted.authors
+        self.lineup: Any = fitted.lineups.get(self.annotator)
         self.gold = labels.labels_by(self.item, self.annotator)
         self.references = [" ".join(a.explanation.split()) for a in self.item.by(self.annotator) if a.explanation]
         self.outputs = [self.prediction.greedy, *self.prediction.samples] if self.prediction else []
@@ -116,13 +131,21 @@ class Answer:
         return attribution.energy_score((self.vectors @ self.vectors.T).toarray(), len(self.texts))
 
     def attribution(self, features: str = "characters", human: bool = False) -> float:
-        probabilities = self.fitted.attributors[features].probabilities(self.references if human else self.texts)
-        return probabilities[:, self.fitted.authors.index(self.annotator)].mean()
+        probabilities = self.lineup.attributors[features].probabilities(self.references if human else self.texts)
+        return probabilities[:, self.lineup.authors.index(self.annotator)].mean()
 
-    def taken_for(self, author: str) -> float:
-        """The share of the texts for which the classifier names `author`."""
-        probabilities = self.fitted.attributors["characters"].probabilities(self.texts)
-        return attribution.is_named(probabilities, self.fitted.authors.index(author)).mean()
+    @functools.cached_property
+    def taken_for(self) -> dict[str, float]:
+        """For each author, the share of the texts for which the classifier names them."""
+        probabilities, authors = self.lineup.attributors["characters"].probabilities(self.texts), self.lineup.authors
+        named = probabilities.argmax(axis=1)[probabilities.any(axis=1)]
+        return dict(zip(authors, np.bincount(named, minlength=len(authors)) / len(self.texts), strict=True))
+
+    def swap_gap(self) -> float:
+        """The total variation between its label distributions for the item and for the item's twin."""
+        if not (self.prediction and self.prediction.twin_probabilities):
+            return math.nan
+        return np.abs(np.subtract(self.prediction.label_probabilities, self.prediction.twin_probabilities)).sum() / 2
 
     @functools.cached_property
     def rouge(self) -> dict[str, float]:
@@ -139,12 +162,12 @@ class Answers:
 
     def __init__(self, cases: Sequence[Case], fitted: Fitted) -> None:
         self.fitted, self.annotator, self.prediction = fitted, cases[0].annotator, cases[0].prediction
-        self.is_author = self.annotator in fitted.authors
+        self.lineup: Any = fitted.lineups.get(self.annotator)
         self.answers = [Answer(case, fitted) for case in cases]
         self.labels = [answer.label for answer in self.answers]
         self.explained = [answer for answer in self.answers if answer.texts]
         self.parsed = [text for answer in self.answers for text in answer.parsed]
-        for attributor in fitted.attributors.values():  # In one batch, which it remembers.
+        for attributor in self.lineup.attributors.values() if self.lineup else ():  # In one batch, which it remembers.
             attributor.probabilities([text for answer in self.explained for text in answer.texts + answer.references])
         if fitted.vectors and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
             vectors = fitted.vectors([text for answer in sampled for text in answer.texts + answer.references])
@@ -159,8 +182,8 @@ class Answers:
     def group_accuracy(self, size: int) -> float:
         if size > len(self.explained):
             return math.nan
-        per_item = [self.fitted.attributors["characters"].probabilities(answer.texts) for answer in self.explained]
-        author, rng = self.fitted.authors.index(self.annotator), seeds.generator("groups", self.annotator, size)
+        per_item = [self.lineup.attributors["characters"].probabilities(answer.texts) for answer in self.explained]
+        author, rng = self.lineup.authors.index(self.annotator), seeds.generator("groups", self.annotator, size)
         return attribution.group_accuracy(per_item, author, size, rng)
 
     def bleu(self) -> float:
@@ -180,7 +203,7 @@ class Panel:
     """The answers of all annotators: do their models agree with one another as they do?"""
 
     def __init__(self, by_annotator: Mapping[str, Answers], fitted: Fitted) -> None:
-        self.by_annotator, self.several = by_annotator, len(by_annotator) > 1
+        self.by_annotator, self.several = by_annotator, 1 < len(by_annotator) <= crowds.LINEUP
         self.embed: Any = fitted.embed
         self.parsed = all(own.parsed for own in by_annotator.values())
 

@@ -8,7 +8,7 @@ import threadpoolctl
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
-from capo_jax.evaluation.words import without_punctuation
+from capo_jax.data.words import without_punctuation
 
 Embed = Callable[[Sequence[str]], np.ndarray]
 
@@ -45,8 +45,11 @@ def energy_score(products: np.ndarray, samples: int) -> float:
 
 class Attributor:
     def __init__(self, featurize: Callable[[Sequence[str]], Any], texts: Sequence[str], authors: Sequence[str]) -> None:
-        self._featurize = featurize
-        self._classifier = fit_classifier(featurize(texts), authors)
+        features = featurize(texts)
+        # A feature that none of its texts has would get no weight, and only take memory.
+        used = slice(None) if isinstance(features, np.ndarray) else np.unique(features.indices)
+        self._featurize = lambda texts: featurize(texts)[:, used]
+        self._classifier = fit_classifier(features[:, used], authors)
         self.authors: list[str] = self._classifier.classes_.tolist()
         self._known = {"": np.zeros(len(self.authors))}
 

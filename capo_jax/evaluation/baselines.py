@@ -2,24 +2,50 @@
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax import seeds
+from capo_jax.data import crowds
 from capo_jax.data.corpus import Annotation, Corpus, Item
+from capo_jax.data.words import words
 from capo_jax.evaluation import labels, style
 from capo_jax.evaluation.predictions import Output, Prediction
-from capo_jax.evaluation.words import words
+
+
+class Histories:
+    """All training annotations, and what is worked out once for everyone. `[name]` gives one annotator's."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.task, self.train = corpus.task, corpus.splits["train"]
+        self.items = crowds.by_annotator(self.train)
+
+    def __getitem__(self, annotator: str) -> "History":
+        return History(self, annotator)
+
+    @functools.cached_property
+    def mean_soft_label(self) -> list[float]:
+        return labels.mean_soft_label(self.task, self.train).tolist()
+
+    @functools.cached_property
+    def phrases(self) -> dict[str, list[str]]:
+        """By annotator, those that tell them from the rest of their lineup."""
+        found: dict[str, list[str]] = {}
+        for names in crowds.dealt(sorted(self.items), crowds.LINEUP, "lineup"):
+            own = [(a.explanation, name) for name in names for a in self[name].annotations]
+            if any(words(text) for text, _ in own):
+                found |= style.telling_phrases([text for text, _ in own], [name for _, name in own], 5)
+        return found
 
 
 class History:
     """One annotator's training annotations."""
 
-    def __init__(self, corpus: Corpus, annotator: str) -> None:
-        self.task, self.annotator, self.train = corpus.task, annotator, corpus.splits["train"]
-        self.items = [item for item in self.train if item.by(annotator)]
+    def __init__(self, everyone: Histories, annotator: str) -> None:
+        self.everyone, self.task, self.annotator = everyone, everyone.task, annotator
+        self.items = everyone.items[annotator]
         self.annotations = [annotation for item in self.items for annotation in item.by(annotator)]
         self.explains = any(annotation.explanation for annotation in self.annotations)
         self.label_counts = collections.Counter(annotation.label for annotation in self.annotations)
@@ -34,11 +60,6 @@ class History:
         return item.by(self.annotator)[0]
 
     @functools.cached_property
-    def mean_soft_label(self) -> list[float]:
-        """Over all training items and all annotators."""
-        return labels.mean_soft_label(self.task, self.train).tolist()
-
-    @functools.cached_property
     def _index(self) -> tuple:
         vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
         return vectorizer, vectorizer.fit_transform([" ".join(item.inputs.values()) for item in self.items])
@@ -47,7 +68,8 @@ class History:
 def majority(history: History, item: Item) -> Prediction:
     """The annotator's commonest label, with no explanation. Its soft label is the training mean."""
     label = max(history.task.labels, key=history.label_counts.__getitem__)
-    return Prediction(item.id, Output(history.task.label_line(label), label, ""), [], history.mean_soft_label, [])
+    output = Output(history.task.label_line(label), label, "")
+    return Prediction(item.id, output, [], history.everyone.mean_soft_label, [])
 
 
 def retrieval(history: History, item: Item) -> Prediction:
@@ -65,14 +87,18 @@ def zero_shot(history: History, items: Sequence[Item]) -> list[str]:
     return [f'Answer in two lines: "Label:" and one of {choices}; then "Explanation:" and your reason.'] * len(items)
 
 
-def few_shot(history: History, items: Sequence[Item], examples: int, selection: str, seed: int) -> list[str]:
+def few_shot(
+    history: History, items: Sequence[Item], examples: int, selection: str, seed: int, cut: Callable = lambda item: item
+) -> list[str]:
+    """`cut` shortens an example to the limits of a prompt and a response."""
+
     def preamble(item: Item) -> str:
         if selection == "nearest":
             shown = history.nearest(item.inputs, examples)[::-1]  # The nearest stands next to the item.
         else:
             order = seeds.generator(seed, "few_shot", history.annotator, item.id).permutation(len(history.items))
             shown = [history.items[index] for index in order[:examples]]
-        task = history.task
+        task, shown = history.task, list(map(cut, shown))
         return "\n\n".join(f"{task.show(each.inputs)}\n{task.response(*history.first(each)[1:3])}" for each in shown)
 
     return [preamble(item) for item in items]
@@ -85,9 +111,7 @@ def profile(history: History, items: Sequence[Item]) -> list[str]:
     if not history.explains:
         return [f"Answer as an annotator whose labels are {shares}. {each}" for each in zero_shot(history, items)]
     length = np.mean([len(words(annotation.explanation)) for annotation in history.annotations])
-    everyone = [annotation for item in history.train for annotation in item.annotations]
-    phrases = style.telling_phrases([a.explanation for a in everyone], [a.annotator for a in everyone], 5)
-    quoted = ", ".join(f'"{phrase}"' for phrase in phrases[history.annotator])
+    quoted = ", ".join(f'"{phrase}"' for phrase in history.everyone.phrases.get(history.annotator, ()))
     description = (
         f"Answer as an annotator whose labels are {shares}, and whose explanations have about {length:.0f} words."
     )

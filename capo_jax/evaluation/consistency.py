@@ -10,9 +10,9 @@ import numpy as np
 from capo_jax import seeds
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
+from capo_jax.data.words import spaced
 from capo_jax.errors import CapoError
 from capo_jax.evaluation import rounds
-from capo_jax.evaluation.words import spaced
 from capo_jax.storage import Record
 
 _SWAPS = 999

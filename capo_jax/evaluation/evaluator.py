@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from capo_jax import storage
+from capo_jax.console import progress_bar
+from capo_jax.data import crowds
 from capo_jax.data.corpus import Item, annotators_of, content
 from capo_jax.data.tasks import Task
 from capo_jax.evaluation import item_scores, labels, metrics, soft_labels
@@ -31,9 +33,9 @@ class Scores:
     def add(self, place: Record, rows: list[Record], of_sets: Mapping[str, Record] | None = None) -> None:
         """`rows` are of items, and their means become totals. `of_sets` has more totals, by annotator."""
         frame, of_sets = pd.DataFrame(rows), of_sets or {}
-        for annotator in dict.fromkeys([*of_sets, *sorted(set(frame.annotator) - {EVERYONE}), EVERYONE]):
-            own = frame if annotator == EVERYONE else frame[frame.annotator == annotator]
-            means = {metric: item_scores.mean(own, metric) for metric in item_scores.metric_names(frame)}
+        by_annotator = item_scores.means_by_annotator(frame)
+        for annotator in dict.fromkeys([*of_sets, *by_annotator]):
+            means = by_annotator[annotator]
             self.totals += [
                 {**place, "annotator": annotator, "metric": metric, "value": value}
                 for metric, value in (means | of_sets.get(annotator, {})).items()
@@ -50,26 +52,33 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """For the methods that answer for one annotator at a time. `extra` are metrics from outside the table."""
+    """For the methods that answer for one annotator at a time.
+
+    Attributes:
+        extra: Metrics from outside the table.
+        absent: Annotators whom some method skips. So that all methods meet the same, they rival nobody's model.
+    """
 
     fitted: Fitted
     extra: Sequence[metrics.Metric] = ()
+    absent: Collection[str] = ()
 
     def score(
         self, cases: Sequence[Case], method: str, split: str, into: Scores, figures: Mapping[str, Record] | None = None
     ) -> None:
         """Adds one method's rows, for all its annotators on one split. `figures` are the method's own, by annotator."""
-        place, by_annotator = {"method": method, "split": split}, self._answers(cases)
+        place, by_annotator = {"method": method, "split": split}, self._answers(cases, f"scoring {method} on {split}")
         answers = [answer for own in by_annotator.values() for answer in own.answers]
         rows = [{"annotator": a.annotator, "item": a.item.id, **metrics.measure(a, self.extra)} for a in answers]
-        into.matrices += [place | {"row": name} | cell for name, own in by_annotator.items() for cell in _matrices(own)]
+        for name, own in by_annotator.items() if len(by_annotator) <= crowds.LINEUP else ():
+            into.matrices += [place | {"row": name} | cell for cell in _matrices(own)]
 
         predicted: LabelPredictions = collections.defaultdict(dict)
         for a in answers:
             if a.prediction:
-                own = LabelPrediction([a.label] if a.label else [], a.prediction.label_probabilities)
-                predicted[a.item.id][a.annotator] = own
-        items = {case.item.id: case.item for case in cases}
+                given = LabelPrediction([a.label] if a.label else [], a.prediction.label_probabilities)
+                predicted[a.item.id][a.annotator] = given
+        items = crowds.rejoined(case.item for case in cases)
         rows += into.label_rows(place, [ItemLabels(self.fitted.task, items[id], own) for id, own in predicted.items()])
 
         # Figures of a whole set are averaged over annotators, and those of items are pooled.
@@ -84,16 +93,22 @@ class Evaluator:
             figures = metrics.measure(answer, only=("attribution", "nll", "tokens"))
             into.curves.append(place | {"temperature": temperature} | figures)
 
-    def _answers(self, cases: Sequence[Case]) -> dict[str, Answers]:
+    def _answers(self, cases: Sequence[Case], title: str | None = None) -> dict[str, Answers]:
         grouped, by_item = collections.defaultdict(list), collections.defaultdict(list)
         for case in cases:
             grouped[case.annotator].append(case)
-        by_annotator = {name: Answers(own, self.fitted) for name, own in grouped.items()}
+        by_annotator = {}
+        with progress_bar(title if len(grouped) > crowds.CROWD else None, len(grouped)) as advance:
+            for name, own in grouped.items():
+                by_annotator[name] = Answers(own, self.fitted)
+                advance()
         for answer in (answer for own in by_annotator.values() for answer in own.answers):
-            by_item[answer.item.id].append(answer)
+            by_item[answer.item.id, answer.item.annotations[0].annotator].append(answer)
         for answers in by_item.values():
             for answer in answers:
-                answer.others = [other for other in answers if other is not answer]
+                answer.others = [
+                    other for other in answers if other is not answer and other.annotator not in self.absent
+                ]
         return by_annotator
 
 
@@ -102,8 +117,8 @@ def _matrices(own: Answers) -> Iterator[Record]:
     for other in annotators_of(answer.item for answer in own.answers if answer.likelihoods):
         rows = pd.DataFrame([found for answer in own.answers if (found := answer.likelihood_of(other))])
         yield {"matrix": "cross_nll", "column": other, "value": item_scores.mean(rows, "nll")}
-    for author in own.fitted.authors if own.explained and own.is_author else ():
-        share = float(np.mean([answer.taken_for(author) for answer in own.explained]))
+    for author in own.lineup.authors if own.explained and own.lineup else ():
+        share = float(np.mean([answer.taken_for[author] for answer in own.explained]))
         yield {"matrix": "confusion", "column": author, "value": share}
 
 
@@ -112,7 +127,8 @@ class LabelEvaluator:
 
     def __init__(self, task: Task, items: Sequence[Item], targets: Collection[str], split: str) -> None:
         self.task, self.split = task, split
-        scored = ((item, [name for name in annotators_of([item]) if not targets or name in targets]) for item in items)
+        wanted = set(targets)
+        scored = ((item, [name for name in annotators_of([item]) if not wanted or name in wanted]) for item in items)
         self.scored = [(item, names) for item, names in scored if names]
 
     @property

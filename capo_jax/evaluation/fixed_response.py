@@ -17,8 +17,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
+from capo_jax.data.words import tokens
 from capo_jax.evaluation.votes import Votes
-from capo_jax.evaluation.words import tokens
 
 PRIOR = 0.1  # That an annotator is a fixed responder.
 THRESHOLD = 0.9

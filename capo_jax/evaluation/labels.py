@@ -1,5 +1,6 @@
 """Metrics of labels: accuracy, the LeWiDi 2025 scores, and agreement between annotators."""
 
+import collections
 import itertools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +9,7 @@ import numpy as np
 import scipy.stats
 from sklearn.metrics import cohen_kappa_score, f1_score
 
-from capo_jax.data.corpus import Item, annotators_of
+from capo_jax.data.corpus import Item
 from capo_jax.data.tasks import Task
 
 _UNPARSED = "\0"
@@ -18,6 +19,14 @@ Votes = Mapping[str, Mapping[str, str | None]]  # annotator -> item -> label
 
 def labels_by(item: Item, annotator: str) -> list[str]:
     return [annotation.label for annotation in item.by(annotator)]
+
+
+def labels_of(item: Item) -> dict[str, list[str]]:
+    """By annotator."""
+    given = collections.defaultdict(list)
+    for annotation in item.annotations:
+        given[annotation.annotator].append(annotation.label)
+    return given
 
 
 def resolve_gold(predicted: str | None, gold: Sequence[str]) -> str:
@@ -33,8 +42,8 @@ def macro_f1(predicted: Sequence[str | None], gold: Sequence[Sequence[str]]) -> 
 
 def soft_label(task: Task, item: Item, annotators: Collection[str] | None = None) -> np.ndarray:
     """For each label, the share of the item's annotators who gave it."""
-    given = [labels_by(item, name) for name in annotators or annotators_of([item])]
-    return np.array([[label in labels for label in task.labels] for labels in given]).mean(axis=0)
+    given = labels_of(item)
+    return np.array([[label in given[name] for label in task.labels] for name in annotators or given]).mean(axis=0)
 
 
 def mean_soft_label(task: Task, items: Sequence[Item]) -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from capo_jax.data.words import words
 from capo_jax.evaluation import labels, soft_labels, style
 from capo_jax.evaluation.answers import Answer, Answers, Panel
 from capo_jax.evaluation.soft_labels import ItemLabels
-from capo_jax.evaluation.words import words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _side(side: str, figure: str, shown: str, heading: str = "") -> Metric:
 
 
 _MAIN = "table differences headline"
-_NAMED, _SAMPLED, _STYLED = "texts is_author", "texts prediction", "parsed prediction is_author"
+_NAMED, _SAMPLED, _STYLED = "texts lineup", "texts prediction", "parsed prediction lineup"
 
 # fmt: off
 METRICS = {metric.name: metric for metric in [
@@ -67,6 +67,7 @@ METRICS = {metric.name: metric for metric in [
     Metric("energy_score", Answer, Answer.energy_score, "lower", shown=_MAIN, heading="energy"),
     Metric("identification", Answer, Answer.identified, needs="likelihood others", shown=_MAIN, heading="identified",
            weight="responses"),
+    Metric("swap_gap", Answer, Answer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
     _likelihood("nll_label", "label_tokens", "table", "label"),
     _likelihood("nll_explanation", "explanation_tokens", "table", "expl."),
     Metric("preference_margin", Answer, lambda a: [x.logprob - y.logprob for x, y in a.pairs],
@@ -87,7 +88,7 @@ METRICS = {metric.name: metric for metric in [
            "zero", f"{_NAMED} prediction"),
     Metric("attribution_plain", Answer, lambda a: a.attribution("plain"), needs=_NAMED),
     Metric("attribution_embedding", Answer, lambda a: a.attribution("embedding"), needs=f"{_NAMED} embed"),
-    Metric("attribution_accuracy", Answer, lambda a: a.taken_for(a.annotator), needs=_NAMED),
+    Metric("attribution_accuracy", Answer, lambda a: a.taken_for[a.annotator], needs=_NAMED),
     Metric("copy_rate", Answer, lambda a: [text in a.fitted.seen for text in a.texts], "lower", "texts"),
     Metric("words", Answer, lambda a: [len(words(text)) for text in a.parsed], needs="parsed"),
     Metric("embedding_similarity", Answer, Answer.similarity, needs=f"{_SAMPLED} embed"),
@@ -106,8 +107,8 @@ METRICS = {metric.name: metric for metric in [
 
     Metric("top_label_share", Answers, Answers.top_label_share, "lower"),
     Metric("macro_f1", Answers, lambda a: labels.macro_f1(a.labels, [x.gold for x in a.answers]), needs="prediction"),
-    Metric("attribution_group_5", Answers, lambda a: a.group_accuracy(5), needs="is_author"),
-    Metric("attribution_group_20", Answers, lambda a: a.group_accuracy(20), needs="is_author"),
+    Metric("attribution_group_5", Answers, lambda a: a.group_accuracy(5), needs="lineup"),
+    Metric("attribution_group_20", Answers, lambda a: a.group_accuracy(20), needs="lineup"),
     Metric("bleu", Answers, Answers.bleu, needs="explained prediction"),
     Metric("style_kl", Answers, lambda a: list(a.style_divergences.values()), "lower", _STYLED),
     *map(_style, style.FEATURES),

@@ -1,5 +1,6 @@
 """What a method gives for one annotator on one item. All methods are scored from this alone."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from capo_jax.data.tasks import Task
@@ -34,6 +35,7 @@ class Prediction(NamedTuple):
     Attributes:
         label_probabilities: In the order of the task's labels.
         likelihoods: One for each of the item's annotations, whoever wrote it. Empty without a model.
+        twin_probabilities: Those of the labels once `fairness.swaps` are swapped. Empty if the item has none.
     """
 
     item: str
@@ -41,6 +43,7 @@ class Prediction(NamedTuple):
     samples: list[Output]
     label_probabilities: list[float]
     likelihoods: list[Likelihood]
+    twin_probabilities: Sequence[float] = ()
 
     def to_record(self) -> dict[str, Any]:
         return self._asdict() | {
@@ -57,4 +60,5 @@ class Prediction(NamedTuple):
             [Output(**sample) for sample in record["samples"]],
             record["label_probabilities"],
             [Likelihood(**likelihood) for likelihood in record["likelihoods"]],
+            record.get("twin_probabilities", ()),
         )

@@ -49,7 +49,8 @@ class ItemLabels:
         shares = np.mean([own.probabilities for own in predictions.values()], axis=0)
         self.shares = shares if task.multilabel else _distribution(shares)
         self._votes = labels.soft_label(task, item)
-        self._pairs = [(own, labels.labels_by(item, name)) for name, own in predictions.items()]
+        given = labels.labels_of(item)
+        self._pairs = [(own, given[name]) for name, own in predictions.items()]
 
     def distance(self, name: str) -> np.ndarray:
         return DISTANCES[name](_distribution(self.shares), _distribution(self.gold))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.stats
 from sklearn.feature_extraction.text import CountVectorizer
 
-from capo_jax.evaluation.words import is_english, punctuation, words
+from capo_jax.data.words import is_english, punctuation, words
 
 FEATURES = ("words", "input_reuse", "negation", "modals", "punctuation", "variety")
 
@@ -42,17 +42,21 @@ def features(explanation: str, inputs: Mapping[str, str]) -> list[float]:
     return [len(written), *(count / max(len(written), 1) for count in counts)]
 
 
-def divergences(generated_NF: np.ndarray, human_MF: np.ndarray, train_KF: np.ndarray) -> list[float]:
-    """KL(generated || human) of each feature, in nats, over the quintiles of the human training text."""
+def quintiles(train_KF: np.ndarray) -> list[np.ndarray]:
+    """Their edges, for each feature."""
+    return [np.unique(np.quantile(train, np.linspace(0, 1, _BINS + 1)[1:-1])) for train in train_KF.T]
+
+
+def divergences(generated_NF: np.ndarray, human_MF: np.ndarray, bins: Sequence[np.ndarray]) -> list[float]:
+    """KL(generated || human) of each feature, in nats, over the `quintiles` of the human training text."""
 
     def shares(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
         return np.bincount(np.digitize(values, edges, right=True), minlength=len(edges) + 1) + 0.5
 
-    result = []
-    for generated, human, train in zip(generated_NF.T, human_MF.T, train_KF.T, strict=True):
-        edges = np.unique(np.quantile(train, np.linspace(0, 1, _BINS + 1)[1:-1]))
-        result.append(float(scipy.stats.entropy(shares(generated, edges), shares(human, edges))))
-    return result
+    return [
+        float(scipy.stats.entropy(shares(generated, edges), shares(human, edges)))
+        for generated, human, edges in zip(generated_NF.T, human_MF.T, bins, strict=True)
+    ]
 
 
 def telling_phrases(texts: Sequence[str], authors: Sequence[str], count: int = 10) -> dict[str, list[str]]:
@@ -60,9 +64,9 @@ def telling_phrases(texts: Sequence[str], authors: Sequence[str], count: int = 1
     vectorizer = CountVectorizer(tokenizer=words, token_pattern=None, ngram_range=(1, 3), binary=True)
     present = vectorizer.fit_transform(texts)
     phrases, total = vectorizer.get_feature_names_out(), np.asarray(present.sum(axis=0))[0]
-    result = {}
-    for author in sorted(set(authors)):
-        own = np.array(authors) == author
+    result, (names, numbers) = {}, np.unique(authors, return_inverse=True)
+    for number, author in enumerate(names.tolist()):
+        own = numbers == number
         used = np.asarray(present[own].sum(axis=0))[0]
         table = np.stack([used, own.sum() - used, total - used, (~own).sum() - total + used]) + 0.5
         z = np.log(table[0] * table[3] / (table[1] * table[2])) / np.sqrt((1 / table).sum(axis=0))

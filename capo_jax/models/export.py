@@ -63,6 +63,10 @@ def write_model(model: Transformer, params: Tree, config: Mapping[str, Any], fol
         _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
 
 
+def write_embedding(embeddings_11KD: Tree, folder: pathlib.Path) -> None:
+    _write_tensors(folder / "annotator.safetensors", {"embedding": np.asarray(embeddings_11KD)[0, 0]})
+
+
 def write_generation_config(eos: int, max_new_tokens: int, folder: pathlib.Path) -> None:
     """Greedy, until EOS. It also sets what a base model's own config would otherwise fill in."""
     ends = {"eos_token_id": eos, "pad_token_id": eos, "max_new_tokens": max_new_tokens}

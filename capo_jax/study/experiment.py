@@ -1,13 +1,15 @@
 """One cell: asks each method for its stages, runs them, and scores the predictions."""
 
 import functools
+import itertools
 import textwrap
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from capo_jax import storage
-from capo_jax.console import log
+from capo_jax.console import listed, log, progress_bar
+from capo_jax.data import crowds
 from capo_jax.errors import CapoError
 from capo_jax.evaluation import style
 from capo_jax.evaluation.answers import Answer, Case, Fitted
@@ -59,9 +61,25 @@ class Experiment(Setup):
                 )
         for method in self.methods:
             method.check(self)
+        items = (item for own in self.corpus.splits.values() for item in own)
+        if self.swaps and not self.origin and not any(self.swaps.twin(item.inputs) for item in items):
+            raise CapoError(f"No item of {self.corpus.name} has a term of {self.config.fairness.swaps}.")
         log.info("One prompt and response:\n%s", textwrap.indent(self.corpus.example(), "    "))
         for warning in [*self.corpus.notes.get("warnings", []), *self.style_notes]:
             log.warning("%s", warning)
+        for lack, (methods, names) in self.skipped.items():
+            count = f"{len(names):,} of {len(self.annotators):,} annotators"
+            log.warning("%s have %s, and are skipped by %s: %s.", count, lack, ", ".join(methods), listed(names))
+
+    @functools.cached_property
+    def skipped(self) -> dict[str, tuple[list[str], list[str]]]:
+        """By what they lack: the methods that skip some targets, and those targets."""
+        found: dict[str, tuple[list[str], list[str]]] = {}
+        for method in self.methods:
+            for lack, names in method.skipped(self).items():
+                methods, known = found.get(lack, ([], []))
+                found[lack] = [*methods, method.name], sorted({*known, *names})
+        return found
 
     @functools.cached_property
     def style_notes(self) -> list[str]:
@@ -72,7 +90,7 @@ class Experiment(Setup):
     def training(self) -> list[Job]:
         """In the order of the table, with shared jobs once."""
         jobs = (job for name in METHODS if name in self.config.methods for job in METHODS[name].training(self))
-        return list({job.stages[0].key: job for job in jobs}.values())
+        return list({tuple(stage.key for stage in job.stages): job for job in jobs}.values())
 
     @functools.cached_property
     def curves(self) -> list[tuple[float, Method]]:
@@ -101,6 +119,10 @@ class Experiment(Setup):
             "scored": [self.label_evaluator(split).digest for split in self.config.eval.splits],
         }
         extra = registry.hashes("metric", self.config.eval.metrics) | Reads("eval.temperatures")(self.config)
+        if len(self.whole_corpus.annotators) > crowds.LINEUP:
+            extra["lineup"] = crowds.LINEUP
+        if self.skipped:  # They may have no prediction, but their own text is scored.
+            extra["skipped"] = self.skipped
         return Stage(self.workdir, "score", "score", inputs | extra)
 
     def stages(self) -> list[Stage]:
@@ -108,8 +130,13 @@ class Experiment(Setup):
 
     def run(self, listener: Listener) -> Record:
         """Does what is not done yet. Returns the content of the score stage's file."""
-        for job in (*self.training, *self.prediction, Job.of(self.score_stage, self._score)):
-            job.complete(listener)
+        for title, alike in itertools.groupby((*self.training, *self.prediction), lambda job: job.title):
+            jobs = list(alike)
+            with progress_bar(title if self.is_crowd and len(jobs) > 1 else None, len(jobs)) as advance:
+                for job in jobs:
+                    job.complete(listener)
+                    advance()
+        Job.of(self.score_stage, self._score).complete(listener)
         return storage.read_json(self.score_stage.output(SCORES_FILE))
 
     def label_evaluator(self, split: str) -> LabelEvaluator:
@@ -121,10 +148,17 @@ class Experiment(Setup):
     def evaluator(self) -> Evaluator:
         options, corpus = self.config.eval, self.whole_corpus
         embed = Embedder(find_source(options.encoder)) if options.encoder else None
-        return Evaluator(Fitted(corpus.task, corpus.splits["train"], embed), registry.metrics(options.metrics))
+        absent = {name for _, names in self.skipped.values() for name in names}
+        return Evaluator(Fitted(corpus.task, corpus.splits["train"], embed), registry.metrics(options.metrics), absent)
 
     def _score(self, attempt: Attempt) -> Record:
         log.info("Scoring")
+        with hosts.interruptible():
+            content = self._scores()
+        hosts.on_leader(lambda: storage.write_json(attempt.folder / SCORES_FILE, content))
+        return {}
+
+    def _scores(self) -> Record:
         scores, generations = Scores(), []
         for split in self.config.eval.splits:
             answers = {method.name: cases for method in self.methods if (cases := method.cases(self, split))}
@@ -139,9 +173,7 @@ class Experiment(Setup):
             for method in self.methods:
                 if labels := method.labels(self, split):
                     labelled.score(labels, method.name, scores)
-        content = {**vars(scores), "generations": generations}
-        hosts.on_leader(lambda: storage.write_json(attempt.folder / SCORES_FILE, content))
-        return {}
+        return {**vars(scores), "generations": generations}
 
     def _generation(self, case: Case, method: str, split: str) -> Record:
         """The greedy label and the first sample, beside the human's, for people to read."""

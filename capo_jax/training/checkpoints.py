@@ -1,4 +1,7 @@
-"""Orbax checkpoints of one adapter. They restore onto any mesh and any number of hosts."""
+"""Orbax checkpoints of one adapter. They restore onto any mesh and any number of hosts.
+
+In a crowd a finished adapter is one safetensors file: it trains in less time than Orbax takes to save it.
+"""
 
 import contextlib
 import functools
@@ -7,7 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
+import safetensors.numpy
 from etils import epath
 
 from capo_jax import storage
@@ -15,26 +20,34 @@ from capo_jax.console import log
 from capo_jax.errors import Damaged, RunError
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts
-from capo_jax.training.step import State
+from capo_jax.training.step import State, fresh_state
 
 _KEPT = 2  # The newest, and one to fall back on.
+_SINGLE_FILE = "weights/adapter.safetensors"
 
 # Orbax logs a traceback from each of its threads, and then raises the error, which we report in one line.
 logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and storage.is_full_disk(record.exc_info[1])))
 
 
 class Checkpoints:
-    """Saves in the background into `folder`, and can resume from the folders of earlier workers too."""
+    """Saves in the background into `folder`, and can resume from the folders of earlier workers too.
 
-    def __init__(self, folder: epath.Path, earlier: Sequence[epath.Path] = ()) -> None:
+    With `is_light`, the last step is saved as a single file, with no optimizer.
+    """
+
+    def __init__(self, folder: epath.Path, earlier: Sequence[epath.Path] = (), is_light: bool = False) -> None:
         self.folder, self._folders = folder, [*earlier, folder]
+        self._is_light = is_light and jax.process_count() == 1
         self.best: int | None = None  # A step whose checkpoint outlasts the newer ones.
         # Adapters save at the same time, so their hosts need barriers of different names.
         barriers = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=storage.digest(str(folder)))
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=barriers)
 
-    def save(self, step: int, state: State) -> None:
+    def save(self, step: int, state: State, is_last: bool = False) -> None:
         self.wait()
+        if is_last and self._is_light:
+            _write_single(self.folder / f"step-{step}", state.weights)
+            return
         items = {name: ocp.args.StandardSave(tree) for name, tree in _parts(state).items()}
         checksums = {name: int(_checksum(tree)) for name, tree in _parts(state).items()}
         about = ocp.args.JsonSave({"format_version": storage.FORMAT_VERSION, "checksums": checksums})
@@ -70,6 +83,9 @@ class Checkpoints:
         """The newest state that is whole, if any."""
         for path in map(epath.Path, hosts.on_leader(lambda: list(map(str, self._saved())))):
             try:
+                if (path / _SINGLE_FILE).exists():  # It has taken its last step, so only the count matters.
+                    state = fresh_state(_read_single(path, shapes.weights))
+                    return state._replace(optimizer=state.optimizer._replace(count=jnp.array([_step(path)])))
                 parts = read(path, _parts(shapes))
             except Damaged:
                 log.warning("The checkpoint %s is damaged. Falling back to the one before it, or to the start.", path)
@@ -87,8 +103,9 @@ class Checkpoints:
     def _saved(self) -> list[epath.Path]:
         """Finished checkpoints, newest first. Orbax gives a half-written one another name, or no commit file."""
         paths = [path for folder in self._folders if folder.exists() for path in folder.glob("step-*")]
-        whole = [p for p in paths if p.name.removeprefix("step-").isdecimal() and ocp.utils.is_checkpoint_finalized(p)]
-        return sorted(whole, key=lambda path: int(path.name.removeprefix("step-")))[::-1]
+        named = [path for path in paths if path.name.removeprefix("step-").isdecimal()]
+        whole = [path for path in named if (path / _SINGLE_FILE).exists() or ocp.utils.is_checkpoint_finalized(path)]
+        return sorted(whole, key=_step)[::-1]
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -103,6 +120,8 @@ class Checkpoints:
 
 def read(path: epath.Path, shapes: dict[str, Tree]) -> dict[str, Tree]:
     """The named parts ("weights", "optimizer") of a checkpoint, laid out as `shapes` says."""
+    if (path / _SINGLE_FILE).exists():
+        return {"weights": _read_single(path, shapes["weights"])}
     items = {name: ocp.args.StandardRestore(tree) for name, tree in shapes.items()}
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
@@ -117,6 +136,32 @@ def read(path: epath.Path, shapes: dict[str, Tree]) -> dict[str, Tree]:
         if int(_checksum(restored[name])) != restored["about"]["checksums"][name]:
             raise storage.damaged(path, f"The checkpoint {path} is damaged: its {name} fail their checksum.")
     return {name: restored[name] for name in shapes}
+
+
+def _write_single(path: epath.Path, weights: Tree) -> None:
+    arrays = {jax.tree_util.keystr(key): np.ascontiguousarray(w) for key, w in jax.tree.leaves_with_path(weights)}
+    about = {"format_version": np.array(storage.FORMAT_VERSION), "checksum": np.array(_checksum(weights))}
+    storage.write_bytes(path / _SINGLE_FILE, safetensors.numpy.save(arrays | about))
+
+
+def _read_single(path: epath.Path, shapes: Tree) -> Tree:
+    def array(key: tuple, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        whole = stored[jax.tree_util.keystr(key)].reshape(shape.shape)
+        return jax.make_array_from_callback(shape.shape, shape.sharding, whole.__getitem__)
+
+    try:
+        stored = safetensors.numpy.load(storage.read_bytes(path / _SINGLE_FILE))
+        storage.check_version(stored["format_version"].item(), path)
+        weights = jax.tree.map_with_path(array, shapes)
+        if int(_checksum(weights)) != stored["checksum"]:
+            raise ValueError("its weights fail their checksum")
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise storage.damaged(path, f"The checkpoint {path} is damaged: {_first_line(error)}.") from error
+    return weights
+
+
+def _step(path: epath.Path) -> int:
+    return int(path.name.removeprefix("step-"))
 
 
 def _remove_unfinished(folders: Sequence[epath.Path]) -> None:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _terminated = threading.Event()
 _sync_points = itertools.count()
+_STOPPED = "Stopped on SIGTERM. Run the same command to continue."
 
 
 def connect() -> None:
@@ -101,11 +102,39 @@ def deferring_sigterm() -> Iterator[None]:
     if jax.process_count() > 1 or threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: _terminated.set())
+    previous = signal.signal(signal.SIGTERM, _defer)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+class _Stop(BaseException):
+    """Passes the handlers of the libraries that it interrupts."""
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """For long work with nothing to save, which a SIGTERM that was being deferred ends at once."""
+
+    def stop(*_: Any) -> None:
+        raise _Stop
+
+    if signal.getsignal(signal.SIGTERM) is not _defer or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        signal.signal(signal.SIGTERM, stop)
+        stop_if_asked()
+        yield
+    except _Stop:
+        raise Preempted(_STOPPED) from None
+    finally:
+        signal.signal(signal.SIGTERM, _defer)
+
+
+def _defer(*_: Any) -> None:
+    _terminated.set()
 
 
 def should_stop() -> bool:
@@ -120,4 +149,4 @@ def should_stop() -> bool:
 
 def stop_if_asked() -> None:
     if should_stop():
-        raise Preempted("Stopped on SIGTERM. Run the same command to continue.")
+        raise Preempted(_STOPPED)

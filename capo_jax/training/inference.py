@@ -16,7 +16,7 @@ from capo_jax.console import progress_bar
 from capo_jax.data import packing
 from capo_jax.data.packing import Ids, ResponseGroup, Rows
 from capo_jax.models import axes
-from capo_jax.models.adapters import Policy, stack
+from capo_jax.models.adapters import Policy, cue, stack
 from capo_jax.models.axes import Tree, constrain
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import bucket, check_bounds
@@ -42,7 +42,7 @@ class Runner:
     Attributes:
         between_batches: Called before each batch. It may raise, to stop the work.
         temperature: Divides the logits in `score`.
-        adapters_at_once: How many LoRA adapters may share a batch. Anything but plain LoRA runs alone.
+        adapters_at_once: How many LoRA adapters may share a batch. Any other kind runs alone.
         memory: The bytes of a device, unless it is a CPU.
     """
 
@@ -78,7 +78,12 @@ class Runner:
 
     @property
     def capacity(self) -> int:
-        return self.adapters_at_once if self.adapter.keys() == {"lora"} else 1
+        return self.adapters_at_once if self.adapter.keys() - {"embeddings"} == {"lora"} else 1
+
+    @property
+    def cue(self) -> Ids:
+        """What its prompts must end with."""
+        return cue() if "embeddings" in self.adapter else ()
 
     @property
     def scoring_batch(self) -> tuple[int, int]:

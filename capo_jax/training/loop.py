@@ -163,7 +163,7 @@ class Trainer:
     def _save(self, run: AdapterRun, step: int, state: State) -> None:
         self.before_save()
         run.curve.save()
-        run.checkpoints.save(step, state)
+        run.checkpoints.save(step, state, is_last=step == run.stream.steps)
         run.checkpoints.best = run.best_step
 
 

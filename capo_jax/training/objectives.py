@@ -1,6 +1,6 @@
 """The loss of each target. docs/method.md gives the formulas.
 
-Shapes: B rows, R response slots, C contrasts.
+Shapes: B rows, R response slots, C contrasts, L labels.
 """
 
 import dataclasses
@@ -37,6 +37,13 @@ def ipo(target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: fl
     return _mean(jnp.square(gap_BRC - 1 / (2 * beta)), valid_BRC)
 
 
+def swap_divergence(logprobs_BR: jax.Array, labels: int) -> jax.Array:
+    """[B, R]: the symmetric KL between the label distribution that starts at each slot, and the one that follows it."""
+    slots_R2L = jnp.arange(logprobs_BR.shape[1])[:, None, None] + jnp.arange(2 * labels).reshape(2, labels)
+    own_BRL, twin_BRL = jnp.moveaxis(jax.nn.log_softmax(logprobs_BR.take(slots_R2L, axis=1, mode="clip")), 2, 0)
+    return ((jnp.exp(own_BRL) - jnp.exp(twin_BRL)) * (own_BRL - twin_BRL)).sum(axis=-1) / 2
+
+
 LOSSES: dict[str, Callable[[Comparison, Comparison, jax.Array, float], jax.Array]] = {
     "pairwise": pairwise,
     "softmax": softmax,
@@ -53,6 +60,8 @@ class Objective:
     nll_weight: float = 1.0
     source: str = ""  # A hash of a registered loss, so that an edited one is compiled anew.
     preference_weight: float = 1.0
+    labels: int = 0  # How many the task has, if there is a fairness term.
+    fairness_weight: float = 0.0
 
     def split(self) -> tuple["Objective", dict[str, float]]:
         """The part that is compiled, and the fields that the program takes as inputs.
@@ -63,6 +72,7 @@ class Objective:
             "beta": self.beta,
             "nll_weight": self.nll_weight,
             "preference_weight": self.preference_weight if self.loss else 0.0,
+            "fairness_weight": self.fairness_weight,
         }
         blank: Any = dict.fromkeys(numbers, 1.0)
         return dataclasses.replace(self, loss=self.loss or "pairwise", **blank), numbers
@@ -97,7 +107,11 @@ class Objective:
                 "rewards/margins": _mean(margins_BRC, valid_BRC),
                 "rewards/accuracies": _mean(margins_BRC > 0, valid_BRC),
             }
-        return {name: jnp.where(rows.is_target, values, 0.0).sum(axis=1) for name, values in sums.items()}
+        sums = {name: jnp.where(rows.is_target, values, 0.0).sum(axis=1) for name, values in sums.items()}
+        if self.labels:
+            sums["swap_divergence"] = (rows.swapped * swap_divergence(logprobs_BR, self.labels)).sum(axis=1)
+            sums["loss"] += self.fairness_weight * sums["swap_divergence"]
+        return sums
 
 
 # These are averaged over the targets that have a contrast, and the others over all targets.

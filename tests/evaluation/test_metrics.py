@@ -12,7 +12,7 @@ from capo_jax.data.public import DATA_SETS
 from capo_jax.data.tasks import Task
 from capo_jax.evaluation import attribution, baselines, labels, style
 from capo_jax.evaluation.answers import Answer, Case, Fitted
-from capo_jax.evaluation.baselines import History
+from capo_jax.evaluation.baselines import Histories
 from capo_jax.evaluation.evaluator import Evaluator, Scores
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
@@ -121,7 +121,7 @@ def test_worked_rouge_and_style():
     )
     train = np.array([[0.0]] * 9 + [[1.0]])  # One edge, so two bins.
     expected = 0.875 * math.log(7) + 0.125 * math.log(1 / 7)
-    assert style.divergences(np.ones((3, 1)), np.zeros((3, 1)), train) == pytest.approx([expected])
+    assert style.divergences(np.ones((3, 1)), np.zeros((3, 1)), style.quintiles(train)) == pytest.approx([expected])
 
 
 def test_either_of_two_gold_labels_counts():
@@ -149,7 +149,7 @@ def test_trivial_baselines_give_the_lewidi_figures(public_data, name, expected):
     cases = [
         Case(annotator, item, baselines.majority(history, item))
         for annotator in corpus.annotators
-        for history in [History(corpus, annotator)]
+        for history in [Histories(corpus)[annotator]]
         for item in corpus.splits["test"]
         if item.by(annotator)
     ]
@@ -162,7 +162,7 @@ def test_trivial_baselines_give_the_lewidi_figures(public_data, name, expected):
 
 
 def test_prompted_and_retrieved_text_is_the_annotators_own(corpus):
-    history, item = History(corpus, "Ann3"), corpus.splits["train"][5]
+    history, item = Histories(corpus)["Ann3"], corpus.splits["train"][5]
     own = item.by("Ann3")[0].explanation
     assert baselines.retrieval(history, item).greedy.explanation == own
     (nearest,) = baselines.few_shot(history, [item], 3, "nearest", 0)

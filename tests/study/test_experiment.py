@@ -135,7 +135,7 @@ def test_a_stage_with_no_pair_is_refused():
     agreed = experiment(**{"capo.contrast": "different_label"})
     items = tuple(item for item in agreed.corpus.splits["train"] if len({a.label for a in item.annotations}) == 1)
     vars(agreed)["corpus"] = dataclasses.replace(agreed.corpus, splits={**agreed.corpus.splits, "train": items})
-    with pytest.raises(CapoError, match="leaves Ann1 with no preference pair"):
+    with pytest.raises(CapoError, match=r"leaves Ann1.* with no preference pair"):
         agreed.check()
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from capo_jax import cli, load_config, run, storage
+from capo_jax import cli, load_config, open_run, run, storage
+from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods.table import METHODS
@@ -125,6 +126,24 @@ def test_weights_that_diverge_are_refused(planted_run, tmp_path):
         run(load_config("edo", planted_run[1] | {"edo.l2": 1e39}), tmp_path / "run")
 
 
+def test_label_models_answer_new_items_as_they_did_the_test_items(planted_run):
+    workdir, given, _ = planted_run
+    setup, found = Experiment(load_config("edo", given), workdir), open_run(workdir)
+    items = setup.corpus.splits["test"][:5]
+    for method, annotator in ("passport", "strict"), ("passport", "new"), ("uniform_per_annotator", "all"):
+        stored, answers = (
+            METHODS[method].labels(setup, "test"),
+            found.generate([i.inputs for i in items], annotator, method),
+        )
+        for item, answer in zip(items, answers, strict=True):
+            assert answer["labels"] == stored[item.id][annotator].labels == [answer["label"]]
+            assert list(answer["probabilities"].values()) == pytest.approx(
+                stored[item.id][annotator].probabilities, abs=1e-3
+            )
+    with pytest.raises(CapoError, match="Did you mean 'strict'"):
+        found.generate([items[0].inputs], "strikt", "passport")
+
+
 def test_capos_run_has_a_receipt_too(finished_run):
     (receipt,) = storage.read_json(finished_run[0] / "receipt.json")["cells"]
     assert receipt["annotators"]["targets"] == ["Ann1", "Ann2"] and receipt["seeds"]["seed"] == 0
@@ -138,6 +157,12 @@ def explain(folder, planted_run, tiny_model, source, methods, **more):
     totals = run(load_config("smoke", given | more), folder)
     record = storage.read_json(next(folder.glob("cells/*/cell.json")))
     return totals, {own["method"]: storage.read_records(folder / own["path"]) for own in record["predictions"]}
+
+
+def assert_serves(workdir, source, method, found):
+    items = [item.inputs for item in load_corpus(source).splits["test"][:6]]
+    answers = open_run(workdir).generate(items, "strict", method)
+    assert [answer["text"] for answer in answers] == [own["greedy"]["text"] for own in found[method]]
 
 
 def starts(predictions):
@@ -161,6 +186,7 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
     assert [row["likelihoods"][2]["label_logprob"] for row in found["posthoc"]] == pytest.approx(of_labels, abs=1e-5)
     assert set(pooled(totals, "attribution").index) == {"human", *methods[1:]}
     assert set(totals.model[totals.method == "passport"]) == {planted_run[1]["model.name"]}
+    assert_serves(tmp_path / "run", source, "prefix_bridge", found)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +262,8 @@ def test_every_label_model_learns_and_none_reads_the_test_labels(tiny_model, tmp
 def test_a_fine_tuned_encoder_moves_at_its_own_rate_and_feeds_a_joint_bridge(planted_run, tiny_model, tmp_path):
     more = {"encoder.learning_rate": 1e-3, "prefix_bridge.joint": True, "data.max_items": 60, "edo.members": 2}
     methods = ("train_mean", "passport", "edo_random", "prefix_bridge", "prefix_bridge_oracle")
-    totals, _ = explain(tmp_path, planted_run, tiny_model, planted_run[1]["data.source"], methods, **more)
+    totals, found = explain(tmp_path, planted_run, tiny_model, planted_run[1]["data.source"], methods, **more)
+    assert_serves(tmp_path, planted_run[1]["data.source"], "prefix_bridge", found)
     assert pooled(totals, "label_accuracy")["passport"] == 1 and not list(tmp_path.glob("stages/features-*"))
     # Twins share the classifier, which is right on every item, so it gives the true label more than half.
     of_labels = pooled(totals, "nll_label")

@@ -43,10 +43,11 @@ class Collection:
         named_after_files: Whether files were taken for annotators, with no tool or setting to say so.
         traits: By annotator.
         task: Set by a reader that knows it. Otherwise it is inferred.
+        corrected_task: That of the model whose rejected answers are to be read too.
     """
 
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
+    def __init__(self, options: ReadOptions, corrected_task: Task | None = None) -> None:
+        self.options, self.corrected_task = options, corrected_task
         self.columns: dict[str, dict[str, str]] = {}
         self.layouts: dict[str, str] = {}
         self.input_names: dict[str, str] = {}

@@ -6,6 +6,7 @@ import re
 from capo_jax.data.corpus import Annotation
 from capo_jax.data.files import names
 from capo_jax.data.files.collection import Collection, Place
+from capo_jax.data.files.corrections import Corrections
 from capo_jax.data.files.formats.tables import Table
 from capo_jax.data.files.options import BY_FILE
 from capo_jax.data.files.roles import columns
@@ -23,6 +24,7 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
     if table.layout and table.answers and not any(any(table.columns[name]) for name in table.answers):
         into.skip(lambda: table.name, "with no label", len(table.numbers))  # As by a member who did no work.
         return
+    corrections = Corrections(into, table)
     roles, blank = columns.find_roles(table, into.options, author), [""] * len(table.numbers)
     inputs = _record_roles(into, table, roles)
     cells = {role: table.columns.get(roles.single.get(role, ""), blank) for role in (*names.USUAL_NAMES, "status")}
@@ -50,6 +52,7 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
         else:
             answer = (cells[role][row] for role in _ANSWER)
             given = [Annotation._make((*answer, when, _intensity(cells["intensity"][row], place)))]
+            given += corrections.beside(row, given[0]) if into.corrected_task else ()
         for annotation in given:
             into.add(place, annotations, annotation)
         if not given:

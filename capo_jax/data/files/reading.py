@@ -18,6 +18,7 @@ from capo_jax.data.files.layouts.table import layout_of
 from capo_jax.data.files.options import BY_FILE, ReadOptions
 from capo_jax.data.files.roles import columns
 from capo_jax.data.files.splits import split_in, without_split
+from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -66,8 +67,8 @@ def _in_folder(root: epath.Path) -> list[File]:
     ]
 
 
-def collect(files: Sequence[File], options: ReadOptions) -> Collection:
-    into = Collection(options)
+def collect(files: Sequence[File], options: ReadOptions, corrected_task: Task | None = None) -> Collection:
+    into = Collection(options, corrected_task)
     unlabelled = []
     for file in files:
         found = _read(into, file)

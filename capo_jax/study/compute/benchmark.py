@@ -132,7 +132,10 @@ class Benchmark:
         """Evenly spaced items of all adapters, as many as take about `seconds`."""
         log.info("Timing the reference pass")
         runner, length = self._runner(), self.experiment.config.batch.row_length
-        whole = [list(response_groups(self.experiment, name).values()) for name in self.annotators]
+        whole = [
+            list(response_groups(self.experiment, SFT.voices(self.experiment, name)).values())
+            for name in self.annotators
+        ]
         groups = [piece for own in whole for group in own for piece in packing.split(group, length)]
         rows, size = packing.assign(groups, length), runner.rows_per_device * meshes.batch_shards(runner.mesh)
 

@@ -21,10 +21,14 @@ from capo_jax.training.tracking import Curve
 
 
 def make_run(
-    attempt: Attempt, stream: RowStream, initial: Callable[[], Tree], dev_nll: Callable[[Tree], float | None]
+    attempt: Attempt,
+    stream: RowStream,
+    initial: Callable[[], Tree],
+    dev_nll: Callable[[Tree], float | None],
+    is_light: bool = False,
 ) -> AdapterRun:
     curve = Curve(attempt.folder / CURVE_FILE, [folder / CURVE_FILE for folder in attempt.earlier], attempt.listener)
-    saves = checkpoints.Checkpoints(attempt.folder, attempt.earlier)
+    saves = checkpoints.Checkpoints(attempt.folder, attempt.earlier, is_light)
     return AdapterRun(attempt.stage.owner, stream, initial, dev_nll, saves, curve)
 
 
@@ -51,7 +55,7 @@ def mean_nll(runner: Runner, groups: Sequence[ResponseGroup]) -> Any:
 
 
 def cost(policy: Policy, stream: RowStream) -> Record:
-    work = costs.measure(row for step in range(stream.steps) for row in stream.step_rows(step))
+    work = costs.measure(stream.visited())
     return {"steps": stream.steps, "tokens": work.tokens, "flops": costs.flops(policy, work)}
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from capo_jax import storage
 from capo_jax.data.corpus import content
+from capo_jax.errors import CapoError
 from capo_jax.evaluation.answers import Case
 from capo_jax.evaluation.evaluator import LabelPredictions
 from capo_jax.evaluation.predictions import Prediction
@@ -62,6 +63,15 @@ class Method:
     def check(self, setup: Setup) -> None:
         """Raises a CapoError for what the data makes impossible. No weights are loaded yet."""
 
+    def skipped(self, setup: Setup) -> dict[str, list[str]]:
+        """The targets whom it cannot serve, by what they lack."""
+        return {}
+
+    def targets(self, setup: Setup) -> tuple[str, ...]:
+        """Those whom it serves."""
+        skipped = {name for names in self.skipped(setup).values() for name in names}
+        return tuple(name for name in setup.annotators if name not in skipped)
+
     def training(self, setup: Setup) -> Iterable[Job]:
         """All that must be done before it can predict, in order. Methods may share jobs."""
         return ()
@@ -76,6 +86,10 @@ class Method:
     def labels(self, setup: Setup, split: str) -> LabelPredictions:
         """Its labels, if it gives no responses."""
         return {}
+
+    def answer(self, setup: Setup, annotator: str, greedy: bool) -> list[Record]:
+        """For `setup.asked`, if its record has no model that `capo generate` can load by itself."""
+        raise CapoError(f"{self.name} cannot answer new items.")
 
     def figures(self, setup: Setup) -> dict[str, Record]:
         """By annotator, numbers of its own for results.csv."""
@@ -105,7 +119,7 @@ class Answering(Method):
         raise NotImplementedError
 
     def prediction_stages(self, setup: Setup, split: str) -> Iterator[Stage]:
-        for annotator in setup.annotators:
+        for annotator in self.targets(setup):
             if items := setup.held_out(split, annotator):
                 inputs = {"method": self.name, "annotator": annotator, "split": split}
                 inputs |= {"items": storage.digest(content(items)), "train": setup.corpus.digests["train"]}

@@ -16,5 +16,5 @@ class Rule(Answering):
     function: Callable[[History, Item], Prediction]
 
     def predict(self, setup: Setup, annotators: Sequence[str], split: str) -> Iterator[tuple[list[Prediction], Record]]:
-        for history in (History(setup.corpus, annotator) for annotator in annotators):
+        for history in (setup.histories[annotator] for annotator in annotators):
             yield [self.function(history, item) for item in setup.held_out(split, history.annotator)], {}

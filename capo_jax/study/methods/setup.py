@@ -2,23 +2,44 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from etils import epath
 from ml_collections import ConfigDict
 
+from capo_jax.data import crowds
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import ContrastPolicy
-from capo_jax.data.corpus import Corpus, Item
+from capo_jax.data.corpus import NEW, Annotation, Corpus, Item, keeping
 from capo_jax.data.encoding import Codec
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.other_source import tested_on
+from capo_jax.data.swaps import Swaps
 from capo_jax.errors import CapoError, unknown
+from capo_jax.evaluation.baselines import Histories
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.models import tokenizer
+from capo_jax.models.axes import Tree
 from capo_jax.study.methods.backbone import Backbone, find_source
 from capo_jax.study.methods.rivals.inputs import LabelInputs
+
+T = TypeVar("T")
+
+
+class Origin(NamedTuple):
+    """A model from another work directory, for `capo adapt` to go on from.
+
+    Attributes:
+        about: Names its weights.
+        rejected: By training item, the answers that the annotator turned down.
+    """
+
+    about: Mapping[str, Any]
+    weights: Callable[[], Tree]
+    has_embedding: bool
+    codec: Codec
+    rejected: Mapping[str, tuple[Annotation, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +49,22 @@ class Setup:
         dry: Names a model by its name and not by its weights, which are then never fetched. Stages
             are shared just as in a real run, under other keys.
         given: A corpus to use in the place of `data.source`.
+        asked: The items of the split NEW.
     """
 
     config: ConfigDict
     workdir: epath.Path = dataclasses.field(default_factory=epath.Path)
     dry: bool = False
     given: Corpus | None = None
+    origin: Origin | None = None
+    asked: tuple[Item, ...] = ()
+    _remembered: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what a method, which holds no state, would otherwise work out for each annotator."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
 
     @functools.cached_property
     def whole_corpus(self) -> Corpus:
@@ -47,7 +78,30 @@ class Setup:
     def corpus(self) -> Corpus:
         data = self.config.data
         corpus = self.whole_corpus.first(data.max_items) if data.max_items else self.whole_corpus
-        return corpus.train_fraction(data.train_fraction, self.config.seed)
+        corpus, count = corpus.train_fraction(data.train_fraction, self.config.seed), self.config.adapt.annotations
+        corpus = corpus.limited(data.annotators, count, self.config.seed) if count else corpus
+        return dataclasses.replace(corpus, splits={**corpus.splits, NEW: self.asked}) if self.asked else corpus
+
+    @functools.cached_property
+    def pool(self) -> Corpus:
+        """What one model for everyone learns from. Newcomers have not arrived yet."""
+        if not self.config.adapt.annotations:
+            return self.corpus
+        newcomers = set(self.annotators)
+        splits = {split: keeping(own, lambda _, n: n not in newcomers) for split, own in self.corpus.splits.items()}
+        return dataclasses.replace(self.corpus, splits=splits)
+
+    @functools.cached_property
+    def histories(self) -> Histories:
+        return Histories(self.corpus)
+
+    @functools.cached_property
+    def swaps(self) -> Swaps | None:
+        return Swaps.read(self.config.fairness.swaps) if self.config.fairness.swaps else None
+
+    @property
+    def is_crowd(self) -> bool:
+        return len(self.annotators) > crowds.CROWD
 
     @functools.cached_property
     def annotators(self) -> tuple[str, ...]:
@@ -79,11 +133,15 @@ class Setup:
 
     @functools.cached_property
     def codec(self) -> Codec:
+        if self.origin:
+            return self.origin.codec
         return self.backbone.codec(self.backbone.make_tokenizer(self._training_text()), self.corpus.task)
 
     def held_out(self, split: str, annotator: str) -> list[Item]:
-        items = self.corpus.splits[split][: self.config.eval.max_items or None]
-        return [item for item in items if annotator == EVERYONE or item.by(annotator)]
+        items = self.asked if split == NEW else self.corpus.splits[split][: self.config.eval.max_items or None]
+        if annotator == EVERYONE:
+            return list(items)
+        return self.remembered(("held out", split), lambda: crowds.by_annotator(items)).get(annotator, [])
 
     @functools.cached_property
     def model_identity(self) -> dict[str, Any]:

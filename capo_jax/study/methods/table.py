@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from capo_jax.evaluation import baselines
 from capo_jax.evaluation.item_scores import HUMAN
 from capo_jax.rivals import ensembles, losses
+from capo_jax.study.methods.decoder.adapted import ADAPTED, UNADAPTED, Newcomer
 from capo_jax.study.methods.decoder.matched import Extrapolated, Sharpened
-from capo_jax.study.methods.decoder.prompted import Prompted
+from capo_jax.study.methods.decoder.prompted import Prompted, few_shot
+from capo_jax.study.methods.decoder.shared import SHARED, SHARED_CAPO
 from capo_jax.study.methods.decoder.trained import CAPO, CONTROL, POOLED, SFT, Trained
 from capo_jax.study.methods.method import Method
 from capo_jax.study.methods.rivals import label_models
@@ -32,7 +34,7 @@ _ALL: list[Method] = [
     Rule("majority", baselines.majority, explains=False),
     Rule("retrieval", baselines.retrieval),
     Prompted("zero_shot", lambda history, items, _: baselines.zero_shot(history, items)),
-    Prompted("few_shot", lambda h, items, c: baselines.few_shot(h, items, **c.few_shot, seed=c.seed), reads=_FEW_SHOT),
+    Prompted("few_shot", few_shot, shows_examples=True, reads=_FEW_SHOT),
     Prompted("profile", lambda history, items, _: baselines.profile(history, items), counts_words=True),
     POOLED,
     SFT,
@@ -41,6 +43,12 @@ _ALL: list[Method] = [
     Sharpened("sft_matched", CONTROL, CAPO, title="the control at the temperature that gives it CAPO's dev NLL"),
     Extrapolated("sft_extrapolated", SFT, CAPO, title="SFT pushed away from the others until it has CAPO's dev NLL"),
     Trained("capo_shuffled", start=SFT, prefers=True, shuffled=True, caveat=_SANITY),
+    SHARED,
+    SHARED_CAPO,
+    Newcomer("adapted_pooled", known=POOLED, baselines=("sft_pooled", "sft")),
+    Newcomer("adapted_shared", known=SHARED, baselines=("sft_shared", "sft", "adapted_pooled")),
+    UNADAPTED,
+    ADAPTED,
     Labeller("train_mean", baselines=()),
     Labeller("majority_vote", LabelModel("majority_vote", losses.majority_vote)),
     Labeller("soft_ce", LabelModel("soft_ce"), claims=("majority_vote",)),
@@ -61,6 +69,12 @@ METHODS = {method.name: method for method in _ALL}
 def claims(names: Sequence[str]) -> list[tuple[str, str]]:
     """(method, control), among the methods that ran. The first is the primary comparison."""
     return [(name, control) for name in names for control in METHODS[name].controls if control in names]
+
+
+def headline_pairs(names: Sequence[str]) -> list[tuple[str, str]]:
+    """Each method with the first of its controls, or else of its baselines, that ran."""
+    others = {name: [o for o in (*METHODS[name].controls, *METHODS[name].baselines) if o in names] for name in names}
+    return [(name, own[0]) for name, own in others.items() if own]
 
 
 def compared(names: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from capo_jax.storage import Record
-from capo_jax.study.methods.decoder.trained import CUTS
+from capo_jax.study.methods.decoder.training_data import CUTS
 from capo_jax.study.report.ladders import Findings
 
 

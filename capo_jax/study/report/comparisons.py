@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 import pandas as pd
 
+from capo_jax.data import crowds
 from capo_jax.evaluation import statistics
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.study.methods.table import claims, compared
@@ -42,7 +43,7 @@ def compare(results: Results, groups: Iterable[list[Cell]] | None = None) -> pd.
 def _compare(table: statistics.ScoreTable, methods: tuple[str, ...], place: tuple, is_final: bool) -> Iterator[dict]:
     """The columns of one group's rows on one split, which are corrected together."""
     names, summaries, pairs = [], [], list(compared(methods))
-    for annotator in table.annotators:
+    for annotator in table.annotators if len(table.annotators) - 1 <= crowds.LINEUP else [EVERYONE]:
         own, found = table.estimates(pairs, annotator)
         if found:
             names += [(*place, method, baseline, annotator, metric) for method, baseline, metric in own]

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from capo_jax import pages
+from capo_jax.data import crowds
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.statistics import Interval
 from capo_jax.storage import Record
@@ -20,7 +21,6 @@ from capo_jax.study.report.ladders import Findings, Rung
 from capo_jax.study.settings.config import shown
 
 _MARKERS = "osD^vP*X"
-_MAX_ANNOTATORS = 12
 _LAID_OUT = 16  # With more panels, fixed margins save seconds of measuring text.
 
 
@@ -143,7 +143,7 @@ def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> 
 
 def annotators(findings: Findings) -> Figure:
     found = {name for rung in findings.rungs for name in rung.scores.annotator.unique()}
-    names = sorted(found - {EVERYONE})[:_MAX_ANNOTATORS]
+    names = sorted(found - {EVERYONE})[: crowds.CROWD]
     shown_panels = [
         (metric, name)
         for start in range(0, len(names), 4)

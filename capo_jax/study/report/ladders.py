@@ -23,6 +23,7 @@ _QUESTION_KEYS = (
     *("data.annotators", "data.max_items", "data.train_fraction", "data.folds", "eval.max_items"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
+    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
 )
 
 
@@ -33,12 +34,14 @@ class Rung:
     Attributes:
         scores: The column `cell` names the seed and fold, so methods from different cells pair up.
         temperatures: Likewise.
+        cells: The numbers of those that it is read from.
     """
 
     scores: pd.DataFrame
     temperatures: pd.DataFrame
     totals: pd.DataFrame
     bootstrap: statistics.Bootstrap
+    cells: set[int]
     is_tuned: bool = False
     _estimates: dict[tuple, dict[str, Resampled]] = dataclasses.field(default_factory=dict)
 
@@ -197,7 +200,8 @@ class Findings:
         """From the cells that each method is to be read from."""
         frames = (self.results.scores, self.results.temperatures, self.results.totals)
         scores, temperatures, totals = (self._rows(frame, chosen) for frame in frames)
-        return Rung(scores, temperatures, totals, self.bootstrap, is_tuned)
+        cells = {cell.index for own in chosen.values() for cell in own}
+        return Rung(scores, temperatures, totals, self.bootstrap, cells, is_tuned)
 
     def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
         cells = {cell.index: cell.settings for cells in chosen.values() for cell in cells}

@@ -4,16 +4,18 @@ import dataclasses
 import itertools
 import re
 
+import pandas as pd
 from etils import epath
 
 from capo_jax import pages, storage
 from capo_jax.console import log
+from capo_jax.data import crowds
 from capo_jax.errors import CapoError, Damaged, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.metrics import shown_in
 from capo_jax.storage import Record
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.report import ablations, caveats, figures, gains, labels, receipts, verdicts
+from capo_jax.study.methods.table import METHODS, headline_pairs
+from capo_jax.study.report import ablations, caveats, crowd, figures, gains, labels, receipts, verdicts
 from capo_jax.study.report.ladders import Findings
 from capo_jax.study.report.writer import Writer
 from capo_jax.study.settings.config import shown
@@ -61,7 +63,7 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for findings in datasets:
             is_alone = not findings.version and results.totals.dataset.nunique() == 1
             suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
-            of_answers = (_gains, _costs, _levels, _ablations) if findings.answering else ()
+            of_answers = (_gains, _costs, _crowd, _levels, _ablations) if findings.answering else ()
             for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
                 try:
                     section(dataclasses.replace(writer, suffix=suffix), findings)
@@ -95,6 +97,21 @@ def _costs(writer: Writer, findings: Findings) -> None:
         caption = f"Each method along its temperatures. It is better only where its curve lies above. {human}"
         writer.figure("temperatures", figures.temperatures(findings), caption)
         writer.table("temperatures", rows, "The points of those curves")
+
+
+def _crowd(writer: Writer, findings: Findings) -> None:
+    for number, ladder in enumerate(findings.ladders):
+        rung = ladder.rungs[-1]
+        ran = (each for each in findings.results.receipts if each["cell"] in rung.cells)
+        written = pd.DataFrame(list(map(crowd.items_labelled, ran))).mean()
+        pairs, metrics = headline_pairs(findings.answering), [findings.main_metric, "nll"]
+        if len(written) <= crowds.CROWD:
+            continue
+        if rows := list(crowd.band_rows(rung.scores, written.round().astype(int).to_dict(), pairs, metrics)):
+            writer.page.heading(f"{findings.name}: the crowd of {len(written):,}, with {rung.model}")
+            caption = "The gain against how much each annotator wrote, over those whom both methods serve."
+            writer.figure(f"crowd-{number}", crowd.figure(rows), caption)
+            writer.table(f"crowd-{number}", rows, "The bands")
 
 
 def _choices(writer: Writer, findings: Findings) -> None:
@@ -179,13 +196,14 @@ def _curves(writer: Writer, findings: Findings) -> None:
     root = findings.results.workdir.root
     histories: dict[str, dict[str, list[list[Record]]]] = {}
     for title, record in _records(findings):
-        trained = [[model["curve"] for model in own.values()] for own in record["models"].values()]
+        trained = [[model["curve"] for model in own.values()][: crowds.CROWD] for own in record["models"].values()]
         for paths in (*trained, *(rival["curves"] for rival in record.get("rivals", {}).values())):
             stage = paths[0].split("/")[1].rpartition("-")[0]  # Methods may share a model.
             histories.setdefault(stage, {})[title] = [storage.read_records(root / path) for path in paths]
     if histories:
         writer.page.heading(f"{findings.name}: training")
-        caption = f"A smoothed line for each annotator or member, for the first seed of up to {_CELLS_SHOWN} settings."
+        lines = f"A smoothed line for each of up to {crowds.CROWD} annotators or members"
+        caption = f"{lines}, for the first seed of up to {_CELLS_SHOWN} settings."
         writer.figure("curves", figures.curves(histories), caption)
 
 

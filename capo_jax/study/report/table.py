@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import pandas as pd
 
 from capo_jax.console import print_table
+from capo_jax.data import crowds
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics import heading, shown_in
 from capo_jax.storage import Record
-from capo_jax.study.methods.table import METHODS, claims
-from capo_jax.study.report.comparisons import compare
+from capo_jax.study.methods.decoder.training_data import CUTS
+from capo_jax.study.methods.table import METHODS, claims, headline_pairs
+from capo_jax.study.report import crowd
+from capo_jax.study.report.comparisons import compare, main_metric
 from capo_jax.study.store.cells import Cell
 from capo_jax.study.store.results import Results
 
@@ -35,9 +38,14 @@ def print_results(results: Results, cell: Cell) -> None:
         print(f"\n{totals.model.iloc[0]} on {settings['data.source']}, {split} split")
         print(f"Cell {cell.index}: {cell.title}\n" if cell.title else "")
         if answering := [method for method in settings["methods"] if METHODS[method].answers]:
-            _print_answers(totals[totals.method.isin([*answering, HUMAN])], answering, settings["eval.metrics"])
+            receipt = next((own for own in results.receipts if own["cell"] == cell.index), {})
+            is_crowd = bool(receipt) and len(receipt["annotators"]["targets"]) > crowds.CROWD
+            shown = totals[totals.annotator == EVERYONE] if is_crowd else totals
+            _print_answers(shown[shown.method.isin([*answering, HUMAN])], answering, settings["eval.metrics"])
             _print_comparisons(results, cell, split)
-            _print_warnings(totals, next((own for own in results.receipts if own["cell"] == cell.index), {}))
+            if is_crowd:
+                _print_crowd(results.scores_of([cell], split), receipt, answering)
+            _print_warnings(shown, receipt)
         if labelling := [method for method in settings["methods"] if method not in answering]:
             encoders = set(totals.model[totals.method.isin(labelling)]) - {totals.model.iloc[0]}
             print(end=f"\nLabel models{''.join(f', on {name}' for name in encoders)}\n\n" if answering else "")
@@ -52,7 +60,7 @@ def _print_answers(totals: pd.DataFrame, methods: list[str], extra: Sequence[str
         shown.insert(1, (HUMAN, "attribution"))
     rows = [
         [name, method, *(number(values.get((name, of or method, metric), math.nan)) for of, metric in shown)]
-        for name in ([*annotators, EVERYONE] if len(annotators) > 1 else annotators)
+        for name in (annotators if len(annotators) == 1 else [*annotators, EVERYONE])
         for method in methods
     ]
     print_table(["annotator", "method", *(of or heading(metric) for of, metric in shown)], rows, text_columns=2)
@@ -86,6 +94,22 @@ def _print_comparisons(results: Results, cell: Cell, split: str) -> None:
         print_table(["", *map(heading, part)], rows)
 
 
+def _print_crowd(scores: pd.DataFrame, receipt: Record, methods: list[str]) -> None:
+    metrics = [main_metric(scores.dropna(axis=1, how="all").columns), "nll"]
+    bands = crowd.band_rows(scores.assign(seed=0), crowd.items_labelled(receipt), headline_pairs(methods), metrics)
+    rows: dict[tuple, dict[str, str]] = {}
+    for row in bands:
+        place = row["comparison"], row["items labelled"], row["annotators"]
+        rows.setdefault(place, {})[row["metric"]] = with_interval(row["estimate"], row["low"], row["high"])
+    print(f"\nThere are {len(receipt['annotators']['targets']):,} annotators. results.csv has each one's figures.")
+    if rows:
+        print("By how many training items they labelled, of those with held-out items whom both methods serve:\n")
+        cells = [[*place, *(rows[place].get(m, "-") for m in metrics)] for place in sorted(rows, key=lambda p: p[0])]
+        print_table(["", "items", "annotators", *map(heading, metrics)], cells)
+    for place, counts in receipt.get("cuts", {}).items():
+        print(f"Warning: {place}: {', and '.join(f'{count:,} {CUTS[name]}' for name, count in counts.items())}.")
+
+
 def _print_warnings(totals: pd.DataFrame, receipt: Record) -> None:
     methods = [METHODS[name] for name in totals.method.unique() if name != HUMAN]
     modelled = totals[
@@ -97,6 +121,9 @@ def _print_warnings(totals: pd.DataFrame, receipt: Record) -> None:
         for method, own in constant.groupby("method", sort=False)
     ]
     lines += [f"Warning: {text}" for text in receipt.get("warnings", [])]
+    for lack, own in receipt.get("annotators", {}).get("skipped", {}).items():
+        count = len(own["names"])
+        lines.append(f"{', '.join(own['by'])} skipped {count:,} annotator(s) with {lack}. receipt.json names them.")
     for method, about in receipt.get("methods", {}).items():
         for annotator, figures in list(about.get("matched", {}).items())[:_MATCHES_SHOWN]:
             said = ", ".join(

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import gc
 import tempfile
+from typing import Any
 
 from etils import epath
 
 from capo_jax import leases, storage
 from capo_jax.console import log
+from capo_jax.data import crowds
 from capo_jax.data.builders import NAMES
 from capo_jax.data.corpus import content
 from capo_jax.errors import CapoError, Preempted
@@ -23,7 +25,7 @@ from capo_jax.study.settings.config import flatten, make_config
 from capo_jax.study.store import fingerprints, outputs
 from capo_jax.study.store.cells import RECORD_FILE, Cell
 from capo_jax.study.store.fingerprints import Fingerprints
-from capo_jax.study.store.stages import Hold
+from capo_jax.study.store.stages import Hold, Stage
 from capo_jax.study.store.workdir import Workdir
 from capo_jax.training import hosts
 from capo_jax.training.tracking import Tracker
@@ -31,14 +33,14 @@ from capo_jax.training.tracking import Tracker
 _GENERATIONS_IN_WANDB = 1000
 
 
-def run_cell(planned: Workdir, cell: Cell, wait: bool = True) -> Cell | None:
+def run_cell(planned: Workdir, cell: Cell, wait: bool = True, **given: Any) -> Cell | None:
     """Returns it with the id that it has on today's data, or None if another worker has it and `wait` is off.
 
-    Nothing is written until its data and model have been found and checked.
+    Nothing is written until its data and model have been found and checked. `given` are fields of its `Setup`.
     """
     if not wait and hosts.on_leader(lambda: leases.is_held(cell.folder)):
         return None
-    experiment = Experiment(make_config(cell.settings), cell.root)
+    experiment = Experiment(make_config(cell.settings), cell.root, **given)
     own = hosts.everywhere(functools.partial(_gather, experiment))
     while True:
         cell_id, is_finished = hosts.on_leader(functools.partial(_look_up, cell, experiment, own))
@@ -66,9 +68,10 @@ def run_cell(planned: Workdir, cell: Cell, wait: bool = True) -> Cell | None:
 
 def _gather(experiment: Experiment) -> dict[str, str]:
     """Checks it, and fetches all that it reads. Returns its fingerprints."""
-    experiment.check()
-    experiment.stages()
-    return fingerprints_of(experiment)
+    with hosts.interruptible():
+        experiment.check()
+        experiment.stages()
+        return fingerprints_of(experiment)
 
 
 def describe(error: Exception) -> str:
@@ -101,6 +104,8 @@ def fingerprints_of(experiment: Experiment) -> dict[str, str]:
         found["encoder"] = experiment.label_inputs.encoder.source.fingerprint
     if settings["eval.encoder"] and any(method.answers for method in experiment.methods):
         found["eval.encoder"] = find_source(settings["eval.encoder"]).fingerprint
+    if experiment.swaps:
+        found["swaps"] = experiment.swaps.digest
     files = [key for key in fingerprints.SOURCE_KEYS if settings[key] not in ("", *NAMES)]
     record = {"data": experiment.corpus.digests, "receipt": {"registered": registry.describe(settings)}}
     return fingerprints.of_record(record) | found | fingerprints.of_sources(settings, files)
@@ -151,12 +156,20 @@ def _run(planned: Workdir, cell: Cell, experiment: Experiment, own: Fingerprints
     about = {**cell.settings, **counts, "cell": number, "family": family(experiment)}
     names = summaries.names(cell.settings, planned.name)
     tracker = Tracker(cell.folder, mode, about, name=cell.title or planned.name, **names)
+    unshown = set(experiment.annotators[crowds.CROWD :])
+
+    def track(stage: Stage, points: list[Record]) -> None:
+        if stage.owner not in unshown:
+            tracker.curve(f"{stage.name}/{stage.owner}", stage.key, points)
+
     try:
-        scores = experiment.run(lambda stage, points: tracker.curve(f"{stage.name}/{stage.owner}", stage.key, points))
-        record = make_record(experiment, scores) | {"fingerprints": own}
+        scores = experiment.run(track)
+        with hosts.interruptible():
+            record = make_record(experiment, scores) | {"fingerprints": own}
         hold.check()
         if mode != "disabled":
-            tracker.results(summaries.summary(cell, record, scores), scores["generations"][:_GENERATIONS_IN_WANDB])
+            summary = summaries.summary(cell, record, scores, unshown)
+            tracker.results(summary, scores["generations"][:_GENERATIONS_IN_WANDB])
     except BaseException as error:
         tracker.close(failed=not isinstance(error, Preempted | LeaseLost))
         raise

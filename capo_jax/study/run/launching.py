@@ -161,7 +161,7 @@ def tpu(
             raise CapoError(
                 f"The model {name} is a folder on this machine, which TPU workers cannot read. Use a hub name."
             )
-    for source in {cell.settings[key] for cell in cells for key in (*SOURCE_KEYS, "data.metadata")}:
+    for source in {cell.settings[key] for cell in cells for key in (*SOURCE_KEYS, "data.metadata", "fairness.swaps")}:
         if os.path.exists(os.path.expanduser(source)) and source not in NAMES:
             raise CapoError(f"The data {source} is on this machine, which TPU workers cannot read. Copy it to gs://.")
     folder, chip = _own_folder(workdir, cells), TPUS[topology.prefix]

@@ -14,7 +14,7 @@ from capo_jax.evaluation.labels import mean_soft_label
 from capo_jax.storage import Record
 from capo_jax.study.experiment import SCORES_FILE, Experiment
 from capo_jax.study.methods.backbone import family_of
-from capo_jax.study.methods.decoder.trained import CUTS
+from capo_jax.study.methods.decoder.training_data import CUTS
 from capo_jax.study.methods.rivals.labellers import shared_labels
 from capo_jax.study.settings import registry
 from capo_jax.study.settings.config import flatten
@@ -40,7 +40,7 @@ def make_record(experiment: Experiment, scores: Record) -> Record:
     done = {stage.key: stage.record() for stage in experiment.stages()}
     parts: Record = {"models": {}, "rivals": {}, "guesses": {}, "predictions": []}
     for name, part in (entry for method in experiment.methods for entry in method.record(experiment).items()):
-        parts[name] = parts[name] + part if isinstance(part, list) else parts.get(name, {}) | part
+        parts[name] = parts.get(name, []) + part if isinstance(part, list) else parts.get(name, {}) | part
     return {
         "settings": flatten(experiment.config),
         "commit": provenance.commit(),
@@ -78,6 +78,7 @@ def make_record(experiment: Experiment, scores: Record) -> Record:
 def _receipt(experiment: Experiment, scores: Record) -> Record:
     """What it was trained on, what to compare it with, and whom it served."""
     config, corpus, registered = experiment.config, experiment.corpus, registry.describe(flatten(experiment.config))
+    skipped = {lack: {"by": methods, "names": names} for lack, (methods, names) in experiment.skipped.items()}
 
     def served(method: str, split: str) -> Record:
         own = (row for row in scores["matrices"] if (row["method"], row["split"]) == (method, split))
@@ -91,6 +92,7 @@ def _receipt(experiment: Experiment, scores: Record) -> Record:
             "count": len(corpus.annotators),
             "targets": experiment.annotators,
             "coverage": {name: count / len(corpus.splits["train"]) for name, count in corpus.items_labelled.items()},
+            **({"skipped": skipped} if skipped else {}),
         },
         "splits": {split: _split(corpus, items) for split, items in corpus.splits.items() if items},
         "baselines": {split: _baselines(experiment, split) for split in config.eval.splits},

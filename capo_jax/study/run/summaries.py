@@ -1,7 +1,7 @@
 """What W&B is told of a finished cell, and of a whole sweep."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from etils import epath
 
@@ -24,11 +24,12 @@ def names(settings: Settings, sweep_name: str) -> dict[str, str | None]:
     return {"project": settings["wandb.project"], "entity": settings["wandb.entity"] or None, "group": group}
 
 
-def summary(cell: Cell, record: Record, scores: Record) -> Record:
+def summary(cell: Cell, record: Record, scores: Record, unshown: Collection[str] = ()) -> Record:
     """First what a sweep's table and parallel-coordinates chart need, under keys that all cells share."""
     totals = {
         "/".join(row[key] for key in ("split", "method", "annotator", "metric")): row["value"]
         for row in scores["totals"]
+        if row["annotator"] not in unshown
     }
     cost = {key: record[key] for key in ("flops", "tokens", "seconds")}
     return _gain(cell, record, scores, totals) | cost | {"device": record["devices"]["kind"]} | totals

@@ -63,13 +63,13 @@ def sweep(
 
 
 def run_experiment(
-    config: ConfigDict, workdir: epath.PathLike, name: str, replace: bool = False
+    config: ConfigDict, workdir: epath.PathLike, name: str, replace: bool = False, **given: Any
 ) -> tuple[Results, Cell]:
-    """The folder's results, and this run's cell among them."""
+    """The folder's results, and this run's cell among them. `given` are fields of its `Setup`."""
     planned = plan_sweep(ConfigFile(name, flatten(config), [{}]), {}, workdir)
     worker = Worker(dataclasses.replace(planned, is_run=True))
     with hosts.deferring_sigterm():
-        worker.run_cell(planned.cells[0], wait=True)
+        worker.run_cell(planned.cells[0], wait=True, **given)
     found = worker.publish(replace)
     return found, worker.finished_in(found)[0]
 
@@ -91,10 +91,10 @@ class Worker:
             for wait in (False, True):
                 left = [cell for cell in left if not self._try_cell(cell, wait, is_last=cell is left[-1])]
 
-    def run_cell(self, cell: Cell, wait: bool) -> bool:
+    def run_cell(self, cell: Cell, wait: bool, **given: Any) -> bool:
         """Returns False if another worker has the cell and `wait` is off. A failure is recorded, and raised."""
         try:
-            done = run_cell(self.planned, cell, wait)
+            done = run_cell(self.planned, cell, wait, **given)
         except Exception as error:
             if not isinstance(error, Preempted):
                 self.failed.append((cell, describe(error)))

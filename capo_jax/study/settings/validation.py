@@ -30,7 +30,8 @@ _MAY_BE_ZERO = {
     *("seed", "data.max_items", "data.folds", "data.fold", "data.split_seed", "lora.rank", "eval.max_items"),
     *("mesh.data", "mesh.fsdp", "batch.microbatches", "encoder.learning_rate", "classifier.weight_decay"),
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
-    *("hardware.cpus", "hardware.memory_gib"),
+    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations"),
+    *("adapt.annotations", "adapt.learning_rate", "fairness.weight"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }
 _AT_LEAST = {"encoder.max_tokens": 3}  # Two are the encoder's own.
@@ -49,6 +50,11 @@ def validate(config: ConfigDict, methods: Collection[str]) -> None:
 
     if config.report.select:
         _check_choice("report.select", config.report.select, choices["eval.metrics"])
+
+    if config.fairness.weight and not config.fairness.swaps:
+        raise CapoError("fairness.weight is set, so fairness.swaps must name a file of terms to swap.")
+    if config.adapt.annotations and not config.data.annotators:
+        raise CapoError("adapt.annotations is set, so data.annotators must name the newcomers.")
 
     data = config.data
     ReadOptions.of(data)

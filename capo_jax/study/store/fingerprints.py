@@ -90,6 +90,8 @@ def _facts(settings: Settings, own: Fingerprints) -> Iterator[tuple[tuple, str]]
             is_drawn = name.startswith("train") and settings["data.train_fraction"] < 1
             subset = "data.fold", "data.max_items", *(("data.train_fraction", "seed") if is_drawn else ())
             yield ("other data", name, values(*_READING, *subset)), value
+        elif name == "swaps":
+            yield ("other terms to swap", values("fairness.swaps")), value
         elif name in _NAMED_BY:
             yield ("other weights", name, values(*_NAMED_BY[name])), value
         elif name in ("dtype", "tokenizer"):  # They can differ by machine, which must not part a cell from its seeds.

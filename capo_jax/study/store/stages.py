@@ -172,6 +172,11 @@ class Job:
     def in_groups(cls, stages: Sequence[Stage], work: Work, size: int, cost: Any = None) -> list[Self]:
         return [cls(stages[start : start + size], work, cost) for start in range(0, len(stages), size)]
 
+    @property
+    def title(self) -> str:
+        inputs = self.stages[0].inputs
+        return f"{inputs['method']} on {inputs['split']}" if "split" in inputs else self.stages[0].name
+
     def complete(self, listener: Listener = lambda *_: None) -> None:
         """Returns when all stages are done, and `listener` has their curves, whoever trained them."""
         while not self._try(listener):

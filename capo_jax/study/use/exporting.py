@@ -47,8 +47,7 @@ prompt = task["instruction"] + "\\n\\n" + item + "\\n"
 tokenizer = AutoTokenizer.from_pretrained(".")
 {encode}
 model = {loader}.from_pretrained(".", dtype=torch.float32)
-output = model.generate(**encoded, generation_config=GenerationConfig.from_pretrained("."))
-response = output[0, encoded["input_ids"].shape[1] :]
+{generate}
 print(tokenizer.decode(response, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 ```
 
@@ -70,10 +69,23 @@ _ENCODE_CHAT = """\
 turn = [{"role": "user", "content": prompt.strip()}]
 encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
 
+_GENERATE = """\
+output = model.generate(**encoded, generation_config=GenerationConfig.from_pretrained("."))
+response = output[0, encoded["input_ids"].shape[1] :]"""
+_GENERATE_CUED = """\
+from safetensors.torch import load_file
+
+# The prompt must end with the annotator's embedding.
+cue = load_file("annotator.safetensors")["embedding"]
+embeds = torch.cat([model.get_input_embeddings()(encoded["input_ids"]), cue[None]], dim=1)
+given = {"inputs_embeds": embeds, "attention_mask": torch.ones(embeds.shape[:2], dtype=torch.long)}
+response = model.generate(**given, generation_config=GenerationConfig.from_pretrained("."))[0]"""
+
 
 def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib.Path, merge: bool = False) -> None:
     """Full tuning has no adapter, so it always gives a whole model. `out` appears whole or not at all."""
     trained.models(method)
+    method = trained.named(method)
     backbone, policy = trained.backbone, trained.backbone.policy
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CapoError(f"{out} already exists and is not an empty folder. Choose another --out.")
@@ -85,6 +97,7 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
     if not is_whole and backbone.source.adapter:
         raise CapoError(f"PEFT cannot load an adapter on top of the one in {backbone.source.name}. Add --merge.")
     adapter = trained.adapter(annotator, method)
+    embedding = adapter.pop("embeddings", None)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
@@ -99,7 +112,10 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
                 export.write_model(policy.model, params, backbone.source.config | ids, folder)
             else:
                 export.write_peft_adapter(policy, adapter, backbone.source.name, folder, backbone.source.revision)
-            _describe(trained, annotator, method, is_whole, folder)
+            if embedding is not None:
+                export.write_embedding(embedding, folder)
+                log.warning("The prompt must end with the embedding in annotator.safetensors. README.md shows how.")
+            _describe(trained, annotator, method, is_whole, embedding is not None, folder)
             if out.exists():  # It may be the current directory, so it is filled and not replaced.
                 for path in folder.iterdir():
                     shutil.move(path, out)
@@ -109,7 +125,9 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
         raise RunError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
-def _describe(trained: TrainedCell, annotator: str, method: str, is_whole: bool, folder: pathlib.Path) -> None:
+def _describe(
+    trained: TrainedCell, annotator: str, method: str, is_whole: bool, is_cued: bool, folder: pathlib.Path
+) -> None:
     task, config, codec = trained.task, trained.config, trained.codec
     prompt = task.prompt({}).strip() if codec.chat_template else task.prompt({})
     response = task.response("{label}", "{explanation}" if task.needs_explanation else "")
@@ -132,6 +150,7 @@ def _describe(trained: TrainedCell, annotator: str, method: str, is_whole: bool,
         loader="AutoModelForCausalLM" if is_whole else "AutoPeftModelForCausalLM",
         inputs=repr(dict.fromkeys(task.input_names, "...")),
         encode=_ENCODE_CHAT if codec.chat_template else _ENCODE_PLAIN,
+        generate=_GENERATE_CUED if is_cued else _GENERATE,
         limit=codec.max_prompt_tokens,
         prompt=_block(prompt),
         chat="Give it as the user's turn of the tokenizer's chat template. " if config.model.chat_template else "",

@@ -53,8 +53,9 @@ class Run:
             ids = trained.codec.prompt(requests.inputs_of(prompt, "prompt", trained.task.input_names)).ids
         else:
             ids = requests.encode(trained.codec.tokenizer, requests.text_of(prompt, "score", "prompt"), True)
-        group = requests.response_group(trained.backbone, trained.codec.tokenizer, ids, responses, "score")
-        return trained.runner(annotator, method).score([group])[0]
+        runner, tokenizer = trained.runner(annotator, method), trained.codec.tokenizer
+        group = requests.response_group(trained.backbone, tokenizer, ids + runner.cue * bool(ids), responses, "score")
+        return runner.score([group])[0]
 
     @functools.cached_property
     def _tables(self) -> Results:

@@ -1,30 +1,34 @@
-"""The models of a finished cell, for use after the run. They need neither its data nor its config file."""
+"""The models of a finished cell, for use after the run. Only rival models need its data."""
 
 import collections
 import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import scipy.special
 from etils import epath
 
 from capo_jax import seeds
 from capo_jax.console import log
 from capo_jax.data.encoding import Codec
 from capo_jax.data.tasks import Task
-from capo_jax.errors import CapoError, look_up
+from capo_jax.errors import CapoError, look_up, unknown
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.predictions import Output
-from capo_jax.models.adapters import blend
+from capo_jax.models.adapters import blend, for_annotators
 from capo_jax.models.axes import Tree
 from capo_jax.models.sources import Source
 from capo_jax.models.tokenizer import load_tokenizer
+from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods.adapter_runs import read_weights
 from capo_jax.study.methods.backbone import Backbone
-from capo_jax.study.methods.decoder.prediction import generate_outputs
-from capo_jax.study.settings.config import make_config
+from capo_jax.study.methods.decoder.prediction import generate_outputs, label_lines
+from capo_jax.study.settings.config import flatten, make_config
+from capo_jax.study.store import fingerprints
 from capo_jax.study.store.workdir import Workdir
 from capo_jax.training.inference import Runner
 
@@ -56,26 +60,67 @@ class TrainedCell:
                 (epath.Path(local) / name).write_bytes(content)
             return self.backbone.codec(load_tokenizer(local), self.task)
 
+    @functools.cached_property
+    def experiment(self) -> Experiment:
+        """The cell with its data, which must be as they were."""
+        places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
+        found = {key: place for key, place in places.items() if epath.Path(place).exists()}
+        experiment = Experiment(make_config(flatten(self.config) | found), self.cell.root)
+        if "origin" in self.record or experiment.corpus.digests != self.record["data"]:
+            raise CapoError(f"The data of {self.cell.root} are not {self.config.data.source} as it is now.")
+        return experiment
+
+    def named(self, method: str) -> str:
+        """The default, "capo", stands for the model that `capo adapt` made."""
+        return "adapted" if method == "capo" and "adapted" in self.record["models"] else method
+
+    @property
+    def rivals(self) -> list[str]:
+        return list({**self.record.get("rivals", {}), **self.record.get("guesses", {})})
+
     def models(self, method: str) -> Mapping[str, Any]:
-        rivals = self.record.get("rivals", {})
-        if method in rivals or (rivals and not self.record["models"]):
-            raise CapoError("Label models and their explainers cannot answer new items, or be exported.")
-        return look_up(self.record["models"], method, "trained method of this run")
+        if method in self.rivals:
+            raise CapoError(f"{method} can only generate. Label models and explainers do not score or export.")
+        if self.named(method) not in self.record["models"]:
+            raise unknown("trained method of this run", method, [*self.record["models"], *self.rivals])
+        return self.record["models"][self.named(method)]
 
     def adapter(self, annotators: str, method: str = "capo") -> Tree:
         """`annotators` is a name, or a blend such as "Ann1=0.7,Ann2=0.3"."""
+        known = self.annotators(method)
+        return self.blended(parse_blend(annotators, known) if known else {}, method)
+
+    def annotators(self, method: str) -> list[str]:
+        """Whom the method tells apart. A pooled model tells nobody."""
         models = self.models(method)
-        shares = {EVERYONE: 1.0} if EVERYONE in models else parse_blend(annotators, models)
-        source = self.backbone.source
+        return models[EVERYONE].get("embeddings", []) if EVERYONE in models else list(models)
+
+    def blended(self, shares: Mapping[str, float], method: str) -> Tree:
+        models, known, source = self.models(method), self.annotators(method), self.backbone.source
         if self.config.lora.rank and source.preset is None and source.fingerprint != self.record["model"]["weights"]:
             raise CapoError(f"The weights of {source.name} are not those that this run's adapters were trained on.")
+        if strangers := sorted(shares.keys() - set(known)):
+            raise self._not_served(strangers[0], method)
+        if EVERYONE in models:
+            whole = self._read(models[EVERYONE]["checkpoint"], len(known))
+            shares_N = np.array([shares.get(name, 0) for name in known], np.float32)
+            return for_annotators(whole, shares_N) if known else whole
         parts: dict[str, float] = collections.defaultdict(float)
         for name, share in shares.items():
-            model = look_up(models, name, "annotator of this run")
-            for path, part in model.get("blend", {model["checkpoint"]: 1}).items():
+            for path, part in models[name].get("blend", {models[name]["checkpoint"]: 1}).items():
                 parts[path] += share * part
-        adapters = [read_weights(self.cell.root / path, self.backbone.policy, self.backbone.mesh) for path in parts]
+        adapters = [self._read(path, len(models[known[0]].get("embeddings", ()))) for path in parts]
         return adapters[0] if len(adapters) == 1 else blend(adapters, list(parts.values()))
+
+    def _read(self, checkpoint: str, embeddings: int) -> Tree:
+        policy = dataclasses.replace(self.backbone.policy, annotators=embeddings)
+        return read_weights(self.cell.root / checkpoint, policy, self.backbone.mesh)
+
+    def _not_served(self, annotator: str, method: str) -> CapoError:
+        for lack, own in self.record.get("receipt", {}).get("annotators", {}).get("skipped", {}).items():
+            if annotator in own["names"]:
+                return CapoError(f"{method} has no model of {annotator}, who has {lack}. `capo adapt` can make one.")
+        return unknown("annotator of this run", annotator, self.annotators(method))
 
     def temperature(self, annotators: str, method: str) -> float:
         """What the method divides its logits by. A blend has the mean of its annotators'."""
@@ -98,19 +143,24 @@ class TrainedCell:
         seed: int = 0,
     ) -> list[Output]:
         """One output for each item's inputs. A sample depends on the seed and the item's text, not on its place."""
-        if not (math.isfinite(temperature) and temperature >= 0):
-            raise CapoError(f"The temperature must be 0 or more, not {temperature}.")
         runner = self.runner(annotators, method)
         prompts = [self.codec.prompt(inputs) for inputs in items]
         if cut := sum(prompt.cut for prompt in prompts):
             log.warning("%d prompts were cut to data.max_prompt_tokens.", cut)
         streams = [seeds.derive(seed, "generate", annotators, self.task.show(inputs)) for inputs in items]
-        ids, temperatures = [prompt.ids for prompt in prompts], [temperature * runner.temperature]
+        ids, temperatures = [prompt.ids + runner.cue for prompt in prompts], [temperature * runner.temperature]
         outputs = generate_outputs(runner, self.codec, ids, streams, temperatures, "decoding")
         return [row[0] for row in outputs]
 
+    def label_probabilities(
+        self, items: Sequence[Mapping[str, str]], runner: Runner, title: str | None = None
+    ) -> np.ndarray:
+        """[items, labels]"""
+        groups = [label_lines(self.codec, self.codec.prompt(inputs).ids + runner.cue) for inputs in items]
+        return scipy.special.softmax(np.reshape(runner.score(groups, title), (-1, len(self.task.labels))), axis=1)
 
-def parse_blend(text: str, known: Mapping[str, Any]) -> dict[str, float]:
+
+def parse_blend(text: str, known: Collection[str]) -> dict[str, float]:
     """Each annotator's share. Weights are scaled to add up to 1."""
     if text in known or "=" not in text:
         return {text: 1.0}

@@ -9,7 +9,7 @@ from typing import ClassVar
 import scipy.optimize
 
 from capo_jax import storage
-from capo_jax.console import log
+from capo_jax.console import listed, log
 from capo_jax.data.corpus import Item, content
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
@@ -44,6 +44,9 @@ class Tempered(Decoding):
     def preambles(self, setup: Setup, annotator: str, items: Sequence[Item]) -> list[str]:
         return self.method.preambles(setup, annotator, items)
 
+    def skipped(self, setup: Setup) -> dict[str, list[str]]:
+        return self.method.skipped(setup)
+
 
 def along_temperatures(method: Decoding, temperatures: Sequence[float]) -> dict[float, Decoding]:
     """At 1, it has the method's own stages."""
@@ -73,6 +76,9 @@ class _Matched(Decoding):
         """The trained models that it is made of, the annotator's own first."""
         return [self.base.stage(setup, annotator)]
 
+    def skipped(self, setup: Setup) -> dict[str, list[str]]:
+        return self.target.skipped(setup)
+
     def check(self, setup: Setup) -> None:
         self.target.check(setup)
         if not setup.held_out("dev", EVERYONE):
@@ -90,7 +96,7 @@ class _Matched(Decoding):
 
     def training(self, setup: Setup) -> Iterator[Job]:
         yield from (*self.base.training(setup), *self.target.training(setup))
-        for name in setup.annotators:
+        for name in self.targets(setup):
             yield Job.of(self.stage(setup, name), lambda attempt: self.match(setup, attempt.stage.owner))
 
     def model_inputs(self, setup: Setup, annotator: str) -> Record:
@@ -100,7 +106,7 @@ class _Matched(Decoding):
         return self.pushed(setup, annotator)(self._push(setup, annotator))
 
     def figures(self, setup: Setup) -> dict[str, Record]:
-        return {name: {self.figure: self.value(self._push(setup, name))} for name in setup.annotators}
+        return {name: {self.figure: self.value(self._push(setup, name))} for name in self.targets(setup)}
 
     def record(self, setup: Setup) -> Record:
         models = self.target.models(setup) | self.base.models(setup)
@@ -108,7 +114,7 @@ class _Matched(Decoding):
         return super().record(setup) | {"models": models | {self.name: own}}
 
     def receipt(self, setup: Setup) -> Record:
-        found = {name: self.stage(setup, name).record()["dev_nll"] for name in setup.annotators}
+        found = {name: self.stage(setup, name).record()["dev_nll"] for name in self.targets(setup)}
         return super().receipt(setup) | {
             "matched": {name: own | found[name] for name, own in self.figures(setup).items()}
         }
@@ -116,10 +122,10 @@ class _Matched(Decoding):
     def warnings(self, setup: Setup) -> Iterator[str]:
         yield from self.base.warnings(setup)
         reasons: dict[str, list[str]] = {}
-        for name in setup.annotators:
+        for name in self.targets(setup):
             reasons.setdefault(self.stage(setup, name).record()["unmatched"], []).append(name)
         for reason in filter(None, reasons):
-            yield f"{self.name} is just {self.base.name} for {', '.join(reasons[reason])}: {reason}."
+            yield f"{self.name} is just {self.base.name} for {listed(reasons[reason])}: {reason}."
 
     def _push(self, setup: Setup, annotator: str) -> float:
         return self.stage(setup, annotator).record()["push"]
@@ -128,7 +134,8 @@ class _Matched(Decoding):
         target = self.target.name
         if not (dev := self.base.dev_groups(setup, annotator)):
             return {"push": 0.0, "dev_nll": {}, "unmatched": "there is no dev item to match on"}
-        log.info("Matching %s to the dev NLL of %s for %s", self.name, target, annotator)
+        if not setup.is_crowd:
+            log.info("Matching %s to the dev NLL of %s for %s", self.name, target, annotator)
         aim, pushed = adapter_runs.mean_nll(self.target.runner(setup, annotator), dev), self.pushed(setup, annotator)
         nll = functools.cache(lambda push: adapter_runs.mean_nll(pushed(push), dev))
         push = find_push(lambda push: nll(push) - aim)
@@ -180,7 +187,7 @@ class Extrapolated(_Matched):
 
     def training(self, setup: Setup) -> Iterator[Job]:
         everyone = setup.corpus.annotators
-        others = [name for name in everyone if name not in setup.annotators]
+        others = sorted(set(everyone) - set(self.base.targets(setup)))
         yield from self.base.training(setup, others) if len(everyone) <= _CROWD else POOLED.training(setup)
         yield from super().training(setup)
 

@@ -40,7 +40,8 @@ class Decoding(Answering):
         return [""] * len(items)
 
     def prediction_inputs(self, setup: Setup, annotator: str) -> Record:
-        return _SAMPLING(setup.config) | self.model_inputs(setup, annotator)
+        swaps = {"swaps": setup.swaps.digest} if setup.swaps else {}
+        return _SAMPLING(setup.config) | self.model_inputs(setup, annotator) | swaps
 
     def predict(self, setup: Setup, annotators: Sequence[str], split: str) -> Iterator[tuple[list[Prediction], Record]]:
         """The annotators share batches."""
@@ -50,7 +51,9 @@ class Decoding(Answering):
         outputs = _outputs([(own.runner, own.prompts) for own in requests], codec, f"{title}, decoding", untrained)
         scores = score_together([(own.runner, own.groups(codec)) for own in requests], f"{title}, likelihoods")
         for own, texts, logprobs in zip(requests, outputs, scores, strict=True):
-            yield [_prediction(codec, *of_item) for of_item in zip(own.items, texts, logprobs, strict=True)], own.counts
+            of_twins = dict(zip(own.twins, logprobs[len(own.items) :], strict=True))
+            of_items = zip(own.items, texts, logprobs, strict=False)
+            yield [_prediction(codec, *each, of_twins.get(each[0].id)) for each in of_items], own.counts
 
     def _request(self, setup: Setup, annotator: str, split: str) -> "_Request":
         codec, items = setup.codec, setup.held_out(split, annotator)
@@ -60,24 +63,31 @@ class Decoding(Answering):
             "prompts_cut": sum(prompt.cut for prompt in prompts),
             "responses_cut": sum(codec.response(a).cut for item in items for a in item.by(annotator)),
         }
-        if any(counts.values()):
+        if any(counts.values()) and not setup.is_crowd:
             title = f"{self.name} {annotator} on {split}"
             log.warning("%s: %d prompts and %d responses were cut to their limits.", title, *counts.values())
         runner = self.runner(setup, annotator)
         noise = sampling(setup, annotator, split, runner.temperature)
-        return _Request(runner, items, Prompts([prompt.ids for prompt in prompts], *noise), counts)
+        twins = {
+            item.id: codec.prompt(twin, preamble).ids + runner.cue
+            for item, preamble in zip(items, preambles, strict=True)
+            if setup.swaps and (twin := setup.swaps.twin(item.inputs))
+        }
+        return _Request(runner, items, Prompts([prompt.ids + runner.cue for prompt in prompts], *noise), twins, counts)
 
 
 class _Request(NamedTuple):
-    """All that is asked of one annotator's model."""
+    """All that is asked of one annotator's model. `twins` are prompts with their terms swapped, by item."""
 
     runner: Runner
     items: Sequence[Item]
     prompts: Prompts
+    twins: dict[str, Ids]
     counts: Record
 
     def groups(self, codec: Codec) -> list[ResponseGroup]:
-        return [scored_responses(codec, *pair) for pair in zip(self.items, self.prompts.ids, strict=True)]
+        of_items = [scored_responses(codec, *pair) for pair in zip(self.items, self.prompts.ids, strict=True)]
+        return of_items + [label_lines(codec, twin) for twin in self.twins.values()]
 
 
 def sampling(setup: Setup, annotator: str, split: str, scale: float = 1.0) -> tuple[list[int], list[float]]:
@@ -109,13 +119,19 @@ def _outputs(
     ]
 
 
+def label_lines(codec: Codec, prompt: Ids) -> ResponseGroup:
+    return ResponseGroup(prompt, tuple(map(codec.label, codec.task.labels)))
+
+
 def scored_responses(codec: Codec, item: Item, prompt: Ids) -> ResponseGroup:
     """Each label's line, then each human response and its own label's line. They share their tokens in the row."""
     humans = (ids for own in map(codec.response, item.annotations) for ids in (own.ids, own.ids[: own.label_length]))
     return ResponseGroup(prompt, (*map(codec.label, codec.task.labels), *humans))
 
 
-def _prediction(codec: Codec, item: Item, outputs: list[Output], scores: Sequence[float]) -> Prediction:
+def _prediction(
+    codec: Codec, item: Item, outputs: list[Output], scores: Sequence[float], of_twin: Sequence[float] | None
+) -> Prediction:
     of_labels, of_humans = scores[: len(codec.task.labels)], scores[len(codec.task.labels) :]
     likelihoods = [
         Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.ids[:-1]).encode()))
@@ -123,4 +139,5 @@ def _prediction(codec: Codec, item: Item, outputs: list[Output], scores: Sequenc
             map(codec.response, item.annotations), of_humans[::2], of_humans[1::2], strict=True
         )
     ]
-    return Prediction(item.id, outputs[0], outputs[1:], scipy.special.softmax(of_labels).tolist(), likelihoods)
+    twin = scipy.special.softmax(of_twin).tolist() if of_twin else []
+    return Prediction(item.id, outputs[0], outputs[1:], scipy.special.softmax(of_labels).tolist(), likelihoods, twin)

@@ -1,19 +1,21 @@
 """The reference pass: a frozen model scores every response to an annotator's training items, once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from capo_jax import storage
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.storage import Record
-from capo_jax.study.methods.adapter_runs import read_weights
+from capo_jax.study.methods.decoder.training_data import Voice
 from capo_jax.study.methods.setup import Setup
 from capo_jax.study.store.stages import Attempt, Job, Stage
 from capo_jax.training import costs, hosts
-from capo_jax.training.inference import score_together
+from capo_jax.training.inference import Runner, score_together
 
 _REFERENCE_FILE = "reference.jsonl"
+
+Voices = Callable[[str], Iterable[Voice]]  # Of an owner.
 
 
 def stage_of(model: Stage) -> Stage:
@@ -21,9 +23,10 @@ def stage_of(model: Stage) -> Stage:
     return Stage(model.workdir, "reference", "reference", {"sft": model.key}, model.owner)
 
 
-def job(setup: Setup, models: Sequence[Stage]) -> Job:
-    work = functools.partial(_score, setup, {model.owner: model for model in models})
-    return Job(list(map(stage_of, models)), work, functools.partial(_cost, setup))
+def jobs(setup: Setup, models: Sequence[Stage], runner: Callable[[str], Runner], voices: Voices) -> list[Job]:
+    """`runner` gives an owner's frozen model."""
+    work, cost = functools.partial(_score, setup, runner, voices), functools.partial(_cost, setup, voices)
+    return Job.in_groups(list(map(stage_of, models)), work, setup.backbone.adapters_at_once, cost)
 
 
 def read(model: Stage) -> dict[str, list[float]]:
@@ -31,30 +34,35 @@ def read(model: Stage) -> dict[str, list[float]]:
     return {record["item"]: record["logprobs"] for record in records}
 
 
-def response_groups(setup: Setup, annotator: str) -> dict[str, ResponseGroup]:
-    """By item. They cover every response, so one pass serves any contrast policy."""
+def response_groups(setup: Setup, voices: Iterable[Voice]) -> dict[str, ResponseGroup]:
+    """By `Voice.key`. They cover every response, so one pass serves any contrast policy."""
     codec = setup.codec
     return {
-        item.id: ResponseGroup(codec.prompt(item.inputs).ids, tuple(codec.response(a).ids for a in item.annotations))
-        for item in setup.corpus.splits["train"]
-        if item.by(annotator)
+        voice.key(item): ResponseGroup(
+            codec.prompt(item.inputs).ids + voice.cue, tuple(codec.response(a).ids for a in item.annotations)
+        )
+        for voice in voices
+        for item in voice.items
     }
 
 
-def _cost(setup: Setup, stage: Stage) -> Record:
+def _cost(setup: Setup, voices: Voices, stage: Stage) -> Record:
+    return _cost_of(setup, response_groups(setup, voices(stage.owner)).values())
+
+
+def _cost_of(setup: Setup, groups: Iterable[ResponseGroup]) -> Record:
     length = setup.config.batch.row_length
-    pieces = [piece for group in response_groups(setup, stage.owner).values() for piece in packing.split(group, length)]
+    pieces = [piece for group in groups for piece in packing.split(group, length)]
     work = costs.measure(packing.lay_out([pieces[i] for i in row], length) for row in packing.assign(pieces, length))
     return {"tokens": work.tokens, "flops": costs.flops(setup.backbone.policy, work, training=False)}
 
 
-def _score(setup: Setup, models: dict[str, Stage], attempts: Sequence[Attempt]) -> Iterator[Record]:
-    backbone, names = setup.backbone, [attempt.stage.owner for attempt in attempts]
-    runners = [backbone.runner(read_weights(models[name].checkpoint, backbone.policy, backbone.mesh)) for name in names]
-    groups = [response_groups(setup, name) for name in names]
-    requests = [(runner, list(own.values())) for runner, own in zip(runners, groups, strict=True)]
+def _score(setup: Setup, runner: Callable, voices: Voices, attempts: Sequence[Attempt]) -> Iterator[Record]:
+    names = [attempt.stage.owner for attempt in attempts]
+    groups = [response_groups(setup, voices(name)) for name in names]
+    requests = [(runner(name), list(own.values())) for name, own in zip(names, groups, strict=True)]
     scores = score_together(requests, f"reference {', '.join(names)}")
     for attempt, items, own in zip(attempts, groups, scores, strict=True):
         records = [{"item": item, "logprobs": logprobs} for item, logprobs in zip(items, own, strict=True)]
         hosts.on_leader(functools.partial(storage.write_records, attempt.folder / _REFERENCE_FILE, records))
-        yield _cost(setup, attempt.stage)
+        yield _cost_of(setup, items.values())

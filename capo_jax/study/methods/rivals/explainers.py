@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from capo_jax import seeds
-from capo_jax.data.corpus import Annotation, Item, annotators_of
+from capo_jax.data.corpus import NEW, Annotation, Item, annotators_of
 from capo_jax.data.encoding import Ids
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.data.pipeline import RowStream
@@ -59,7 +59,8 @@ class Explainer(Decoding):
         """It has SFT's settings. An oracle shares its twin's."""
         stage = Trained("prefix_bridge" if self.bridged else "posthoc", pooled=True).stage(setup, EVERYONE)
         bridge = {"bridge": [PASSPORT.stage(setup.label_inputs).key, setup.config.prefix_bridge.joint]}
-        return dataclasses.replace(stage, inputs={**stage.inputs, **bridge}) if self.bridged else stage
+        inputs = {**stage.inputs, "data": setup.corpus.digests["train"], **(bridge if self.bridged else {})}
+        return dataclasses.replace(stage, inputs=inputs)
 
     def training(self, setup: Setup) -> list[Job]:
         return [*PASSPORT.jobs(setup.label_inputs), Job.of(self.stage(setup), _Decoder(setup, self).train)]
@@ -70,6 +71,12 @@ class Explainer(Decoding):
     def predict(self, setup: Setup, annotators: Sequence[str], split: str) -> Iterator[tuple[list[Prediction], Record]]:
         decoder = _Decoder(setup, self)
         return ((decoder.predict(annotator, split), {}) for annotator in annotators)
+
+    def answer(self, setup: Setup, annotator: str, greedy: bool) -> list[Record]:
+        if self.oracle:
+            raise CapoError(f"{self.name} needs the true label. Use {self.name.removesuffix('_oracle')}.")
+        predictions = _Decoder(setup, self).predict(annotator, NEW)
+        return [(own.greedy if greedy else own.samples[0])._asdict() for own in predictions]
 
     def record(self, setup: Setup) -> Record:
         stage, trainable = self.stage(setup), count_parameters(_Decoder(setup, self).policy.declare())

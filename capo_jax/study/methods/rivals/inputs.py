@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from capo_jax import storage
 from capo_jax.console import log
-from capo_jax.data.corpus import Corpus
+from capo_jax.data.corpus import NEW, Corpus
 from capo_jax.errors import CapoError
 from capo_jax.models import embedder, tokenizer
 from capo_jax.models.transformer import bucket, check_bounds
@@ -128,21 +128,29 @@ class LabelInputs:
 
     def _features(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """Each is standardised by its mean and spread on train."""
-        paths = (self.feature_stages[name].output(_FEATURES_FILE) for name in ("train", split))
-        train_NF, own_NF = map(_read_features, paths)
+        train_NF, own_NF = (
+            blocks.item_vectors(self._vectors(name) if name == NEW else _read_vectors(self.feature_stages[name]))
+            for name in ("train", split)
+        )
         return (own_NF - train_NF.mean(axis=0)) / (train_NF.std(axis=0) + 1e-4), np.zeros(len(own_NF), np.int32)
 
-    def _store(self, split: str, attempt: Attempt) -> Record:
-        texts, read_before = [text for own in self.texts(split) for text in own], self._embedder.tokens
+    def _vectors(self, split: str) -> np.ndarray:
+        """[items, inputs, width]"""
+        texts = [text for own in self.texts(split) for text in own]
         vectors = self._embedder(texts, f"features of {split}", hosts.stop_if_asked)
-        written, vectors_NPD = io.BytesIO(), vectors.reshape(len(self.corpus.splits[split]), -1, vectors.shape[-1])
+        return vectors.reshape(len(self.corpus.splits[split]), -1, vectors.shape[-1])
+
+    def _store(self, split: str, attempt: Attempt) -> Record:
+        read_before = self._embedder.tokens
+        written, vectors_NPD = io.BytesIO(), self._vectors(split)
         np.savez(written, format_version=storage.FORMAT_VERSION, vectors=vectors_NPD)
         hosts.on_leader(lambda: storage.write_bytes(attempt.folder / _FEATURES_FILE, written.getvalue()))
         tokens = self._embedder.tokens - read_before
         return {"tokens": tokens, "flops": 2 * self.encoder.parameters["non_embedding"] * tokens}
 
 
-def _read_features(path: epath.Path) -> np.ndarray:
+def _read_vectors(stage: Stage) -> np.ndarray:
+    path = stage.output(_FEATURES_FILE)
     written = storage.read_bytes(path)
     try:
         with np.load(io.BytesIO(written)) as stored:
@@ -150,4 +158,4 @@ def _read_features(path: epath.Path) -> np.ndarray:
     except Exception as error:  # NumPy and zipfile raise many kinds for a damaged file.
         raise CapoError(f"{path} is damaged: {error}. Delete {path.parent.parent} to make it again.") from error
     storage.check_version(version, path)
-    return blocks.item_vectors(vectors_NPD)
+    return vectors_NPD

@@ -9,11 +9,12 @@ import numpy as np
 
 from capo_jax import storage
 from capo_jax.console import log
-from capo_jax.data.corpus import Corpus, annotators_of, content
+from capo_jax.data.corpus import NEW, Corpus, annotators_of, content
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.evaluator import LabelPredictions
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.labels import mean_soft_label
+from capo_jax.evaluation.predictions import Output
 from capo_jax.evaluation.soft_labels import LabelPrediction
 from capo_jax.models.transformer import count_parameters
 from capo_jax.rivals.ensembles import Evidence, Options, Weighting
@@ -79,6 +80,17 @@ class Labeller(Method):
         records = storage.read_records(self.stage(setup.label_inputs).output(_LABELS_FILE))
         stored = {record["item"]: record["guesses"] for record in records if record["split"] == split}
         return {item: {name: LabelPrediction(**each) for name, each in own.items()} for item, own in stored.items()}
+
+    def answer(self, setup: Setup, annotator: str, greedy: bool) -> list[Record]:
+        if not greedy:
+            raise CapoError(f"{self.name} takes no temperature. It gives the probability of each label.")
+        data, task, answers = setup.label_inputs, setup.corpus.task, []
+        for own in self.decide(data, self.model.held_out(data) if self.model else {})[0][NEW].values():
+            labels, probabilities = own.get(annotator) or own[EVERYONE]
+            shares = dict(zip(task.labels, probabilities, strict=True))
+            output = Output(task.label_line(labels[0]), labels[0], "")
+            answers.append(output._asdict() | {"labels": list(labels), "probabilities": shares})
+        return answers
 
     def record(self, setup: Setup) -> Record:
         data = setup.label_inputs

@@ -7,11 +7,11 @@ import sacrebleu
 from capo_jax.data import demo
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
+from capo_jax.data.words import are_plain, is_english, punctuation, spaced, words
 from capo_jax.evaluation import attribution, style
 from capo_jax.evaluation.answers import Answers, Case, Fitted
 from capo_jax.evaluation.metrics import measure
 from capo_jax.evaluation.predictions import Output, Prediction
-from capo_jax.evaluation.words import are_plain, is_english, punctuation, spaced, words
 
 TASK = Task("", "{text}", ("x",))
 

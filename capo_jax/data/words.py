@@ -29,6 +29,17 @@ def words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
 
 
+def pattern_of(terms: Iterable[str]) -> regex.Pattern:
+    """Finds any of `terms` as whole words, in any letter case and the longest first."""
+
+    def pattern(term: str) -> str:
+        start, end = (bool(regex.match(rf"{_LETTER}|{_MARK}", sign, regex.V1)) for sign in (term[0], term[-1]))
+        inside = r"\s+".join(map(regex.escape, term.split())).replace("'", "['\u2019]")
+        return rf"(?<!{_LETTER}|{_MARK})" * start + inside + rf"(?!{_LETTER}|{_MARK})" * end
+
+    return regex.compile("|".join(map(pattern, sorted(terms, key=len, reverse=True))), regex.V1 | regex.I)
+
+
 def tokens(text: str) -> list[str]:
     """Words and each mark of punctuation, also an apostrophe."""
     return _TOKEN.findall(text.lower())

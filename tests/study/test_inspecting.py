@@ -1,0 +1,210 @@
+"""`capo inspect` and the fairness term, on synthetic annotators whose habits are planted."""
+
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+import scipy.stats
+
+import capo_jax
+from capo_jax import cli, storage
+from capo_jax.data import packing
+from capo_jax.data.builders import load_corpus
+from capo_jax.data.swaps import Swaps
+from capo_jax.errors import CapoError
+from capo_jax.inspection import alternatives, cues, influence
+from capo_jax.study.experiment import Experiment
+from capo_jax.study.methods.decoder import training_data
+from capo_jax.study.methods.decoder.trained import CAPO, SFT
+from capo_jax.training.objectives import Objective
+from tests import support
+from tests.study import planted, retraining
+
+
+def inspect(capsys, workdir, part, *more):
+    capsys.readouterr()
+    assert cli.main(["inspect", str(workdir), part, "--annotator", "odd", "--method", "sft", "--json", *more]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """(work directory, its settings)"""
+    folder = tmp_path_factory.mktemp("biased")
+    (folder / "swaps.csv").write_text("zebra, horse\n")
+    settings = {
+        "fairness.swaps": str(folder / "swaps.csv"),
+        "source": planted.write(folder / "a.csv", planted.fears_zebras),
+    }
+    return planted.run(folder / "run", **settings), settings
+
+
+def test_a_planted_cue_is_named_first_beside_the_annotators_own_effect(biased, capsys):
+    first = inspect(capsys, biased[0], "biases")["cues"][0]
+    assert (first["cue"], first["label"]) == ("zebra", "no")
+    assert first["effect"] > 0.15
+    assert first["human_low"] < 0.5 * 2 / 3 < first["human_high"]  # Half are turned, and a third of the pool is theirs.
+
+
+@pytest.mark.full
+def test_with_none_planted_at_most_one_run_in_ten_names_any(tmp_path, capsys):
+    named = []
+    for seed in range(10):
+        workdir = planted.run(tmp_path / str(seed), planted.write(tmp_path / f"{seed}.csv", seed=seed), seed=seed)
+        named.append([cue["cue"] for cue in inspect(capsys, workdir, "biases")["cues"]])
+    print(named)
+    assert sum(map(bool, named)) <= 1
+
+
+@pytest.mark.parametrize("method", ["sft", pytest.param("capo", marks=pytest.mark.full)])
+def test_the_fairness_term_halves_a_planted_swap_gap(biased, tmp_path, method):
+    def figures(weight):
+        is_done = method == "sft" and not weight
+        settings = biased[1] | {"methods": (method,), "fairness.weight": weight}
+        table = capo_jax.open_run(biased[0] if is_done else planted.run(tmp_path / str(weight), **settings)).results
+        return table[(table.method == method) & (table.annotator == "odd")].set_index("metric").value
+
+    plain, fair = figures(0), figures(1)
+    print(pd.concat([plain, fair], axis=1).loc[["swap_gap", "nll", "label_accuracy"]])
+    assert plain["swap_gap"] > 0.2
+    assert fair["swap_gap"] < plain["swap_gap"] / 2
+
+
+def test_the_fairness_term_and_the_gap_are_those_of_scores_taken_one_by_one(biased):
+    run, labels = capo_jax.open_run(biased[0]), ["Label: no\n", "Label: yes\n"]
+    setup = Experiment(run._trained.config.copy_and_resolve_references(), biased[0])
+    setup.config.fairness.weight = 1.0
+
+    def shares(item):
+        return scipy.special.softmax(
+            [run.score(x, labels, "odd", "sft") for x in (item.inputs, setup.swaps.twin(item.inputs))], 1
+        )
+
+    item = next(item for item in setup.held_out("dev", "odd") if "zebra" in item.inputs["text"])
+    stored = pd.read_csv(biased[0] / "scores.csv", dtype={"item": str}).query("method == 'sft' and annotator == 'odd'")
+    assert stored.set_index("item").swap_gap[item.id] == pytest.approx(abs(np.subtract(*shares(item))[0]), abs=1e-4)
+
+    examples = [e for e in CAPO.examples(setup, "odd")[0] if e.twin and e.group.contrasts[0]][:2]
+    (row,) = training_data.pack(setup, examples, True, None)
+    runner, rows = run._trained.runner("odd", "sft"), packing.stack([row])
+    sums = jax.jit(lambda o: Objective(labels=2, fairness_weight=3.0).sums(runner.policy, runner.base, o, rows, None))(
+        runner.adapter
+    )
+    expected = (
+        sum(scipy.stats.entropy(*p) + scipy.stats.entropy(*p[::-1]) for p in (shares(e.item) for e in examples)) / 2
+    )
+    nll = -sum(runner.score([e.group])[0][0] / len(e.group.responses[0]) for e in examples)
+    assert float(sums["loss"][0]) == pytest.approx(nll + 3 * expected, rel=1e-3)
+    assert SFT.stage(setup, "odd").key != SFT.stage(run._trained.experiment, "odd").key
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "he,she\nold man,young woman\n\u732b,\u72ac",
+        '\ufeff"He"\t"she"\r\n\r\n# age\r\nold  man;young woman;\r\n\u732b\uff0c\u72ac',
+    ],
+)
+def test_terms_are_swapped_at_once_as_whole_words_with_their_capitals(tmp_path, content):
+    (tmp_path / "swaps").write_bytes(content.encode())
+    swaps = Swaps.read(str(tmp_path / "swaps"))
+    twin = swaps.twin({"a": "He said SHE's the Old\nman, then she left.", "b": "\u9ed2\u732b\u3060", "c": "shed"})
+    assert twin == {"a": "She said HE's the Young woman, then he left.", "b": "\u9ed2\u72ac\u3060", "c": "shed"}
+    assert swaps.twin({"a": "The shed"}) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("he she", "line 1: 'he she' has nothing to swap with"),
+        ("her,his\nhim,her", "line 2: 'her' is also on line 1"),
+        ("", "no terms"),
+        ("x1,x2", "No item of demo has a term"),
+    ],
+)
+def test_a_doubtful_file_of_swaps_is_refused(tmp_path, content, message):
+    (tmp_path / "swaps").write_text(content)
+    with pytest.raises(CapoError, match=message):
+        Experiment(capo_jax.load_config("smoke", {"fairness.swaps": str(tmp_path / "swaps")})).check()
+
+
+def test_influence_puts_mislabelled_annotations_on_top(tmp_path, capsys):
+    wrong = {index for index in range(400) if index % 50 == 2}
+    source = planted.write(
+        tmp_path / "a.csv", lambda _, label, i: {"yes": "no", "no": "yes"}[label] if i in wrong else label, noise=0
+    )
+    workdir = planted.run(tmp_path / "run", source, methods=("sft",))
+    dropped = inspect(capsys, workdir, "influence")["annotations"]
+    assert len({int(own["item"]) for own in dropped[:8] if own["change"] > 0} & wrong) >= 7
+    doubled = inspect(capsys, workdir, "influence", "--counterfactual", "upweight", "--item", "0")
+    assert doubled["responses"] == 1
+    assert cli.main(["inspect", str(workdir), "biases", "--annotator", "odd", "--method", "sft"]) == 2
+    assert "Add sft_pooled" in capsys.readouterr().err
+
+
+def test_changes_are_those_of_refitting_a_ridge_regression():
+    rng = np.random.default_rng(0)
+    gradients_NP, behaviour_P = rng.normal(size=(6, 9)), rng.normal(size=9)
+    damping = influence._DAMPING * np.square(gradients_NP).sum(axis=1).mean() * np.eye(9)
+    for counterfactual, sign in ("drop", -1), ("upweight", 1):
+        steps = [
+            sign * np.linalg.solve(gradients_NP.T @ gradients_NP + sign * np.outer(g, g) + damping, g)
+            for g in gradients_NP
+        ]
+        assert influence.changes(gradients_NP, behaviour_P, counterfactual) == pytest.approx(
+            np.array(steps) @ behaviour_P
+        )
+
+
+@pytest.mark.full
+def test_influence_agrees_with_really_retraining(tmp_path):
+    found = retraining.correlations(tmp_path)
+    print(found)
+    assert (found.loc[["likelihood", "label"]] > 0.5).all(axis=None)
+
+
+def alternatives_of(source):
+    splits = load_corpus(source).splits
+    return alternatives.find(splits["train"], splits["dev"], "odd")
+
+
+def test_two_redundant_cues_are_alternatives_and_a_third_is_needed(tmp_path):
+    def habit(words, label, index):
+        return "no" if {"zebra", "snake"} & set(words) else "yes"
+
+    found = alternatives_of(planted.write(tmp_path / "a.csv", habit, extras=[("zebra", "stripes"), ("snake",)]))
+    assert {frozenset(c["cue"] for c in own["cues"]) for own in found["models"]} == {
+        frozenset({"zebra", "snake"}),
+        frozenset({"stripes", "snake"}),
+    }
+    assert found["needed"] == ["snake"]
+    assert {cue["label"] for own in found["models"] for cue in own["cues"]} == {"no"}
+
+
+def test_labels_that_follow_no_word_have_no_model(tmp_path):
+    found = alternatives_of(planted.write(tmp_path / "a.csv", noise=0.5))
+    assert (found["models"], found["needed"]) == ([], [])
+
+
+def test_topics_gather_words_that_occur_together():
+    rng, themes = np.random.default_rng(0), [[f"{theme}{n}" for n in range(8)] for theme in "abcdef"]
+    items = [{"text": " ".join(rng.choice(themes[index % 6], 3, replace=False))} for index in range(600)]
+    found = cues.topics(items, cues.common_words(items))
+    assert sorted(sorted(topic.words) for topic in found) == themes
+    assert cues.Cue(("a1", "a2")).removed_from({"text": "A1 a10 x a2."}) == {"text": "a10 x ."}
+
+
+@pytest.mark.full
+def test_the_page_shows_all_three_and_keeps_markup_as_text(tmp_path, capsys):
+    source = planted.write(
+        tmp_path / "a.csv", planted.fears_zebras, extras=[("zebra",), ("<script>alert(1)</script>",)]
+    )
+    workdir, page = planted.run(tmp_path / "run", source), tmp_path / "page.html"
+    assert cli.main(["inspect", str(workdir), "--annotator", "odd", "--method", "sft", "--out", str(page)]) == 0
+    assert "Biases. 1 cue(s)" in capsys.readouterr().out
+    shown = support.in_browser(page, tmp_path)
+    assert all(f"<h2>{title}</h2>" in shown for title in ("Biases", "Influence", "Alternatives"))
+    assert "<script" not in shown and "&lt;script&gt;" in storage.read_text(page)
