@@ -36,5 +36,5 @@ def get_config() -> ConfigDict:
 def get_sweep() -> list[dict]:
     starts = grid([{"methods": ("sft",)}], axis("sft.learning_rate", [5e-4, 1.5e-3, 2e-4]), STARTS)
     controls = grid([{"methods": ("sft_continued",)}], axis("sft_continued.learning_rate", [3e-5, 1e-4]))
-    compared = {"methods": ("sft_matched", "sft_extrapolated", "capo"), "sft_continued.learning_rate": 3e-5}
+    compared = {"methods": ("sft_matched", "sft_extrapolated", "capo"), "sft_continued.learning_rate": 1e-4}
     return starts + controls + grid([compared], PREFERENCES)
