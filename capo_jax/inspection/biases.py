@@ -50,7 +50,7 @@ def find(
         has_N = cues.presence(unseen, [cue])[:, 0]
         removed = [cue.removed_from(inputs) for inputs in itertools.compress(unseen, has_N)]
         own, theirs = (own_NC[has_N] - model(removed))[:, label], (pooled_NC[has_N] - pooled(removed))[:, label]
-        row = {"cue": cue.name, "kind": "topic" if cue.words[1:] else "word", "label": task.labels[label]}
+        row: Record = {"cue": cue.name, "kind": "topic" if cue.words[1:] else "word", "label": task.labels[label]}
         row |= _confirmation(own, theirs, (own_NC - pooled_NC)[:, label], has_N) | {"association": association}
         rows.append(row | _human_effect(task, [*train, *held_out], annotator, cue, label))
 

@@ -16,6 +16,8 @@ from capo_jax.models.sources import ENCODERS, Source
 from capo_jax.models.transformer import TokenLayout, Transformer, check_bounds
 from capo_jax.models.weights import load_weights
 
+Text = str | tuple[str, ...]  # Two are read together, with the tokenizer's separator between them.
+
 _ROWS = 4
 _MAX_TOKENS = 256  # What all-MiniLM-L6-v2 is published with.
 
@@ -40,7 +42,7 @@ def _embed(model: Transformer, params: axes.Tree, tokens_BT: jax.Array, starts_B
     return total_BTD / jnp.linalg.norm(total_BTD, axis=-1, keepdims=True)
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], limit: int) -> list[list[int]]:
+def tokenize(tokenizer: Any, texts: Sequence[Text], limit: int) -> list[list[int]]:
     return tokenizer(list(texts), truncation=True, max_length=limit, split_special_tokens=True)["input_ids"]
 
 
@@ -62,10 +64,10 @@ class Embedder:
         self._tokenizer = source.load_tokenizer()
         self._limit = min(max_tokens, self._model.arch.max_positions)
         self.tokens = 0  # How many it has read.
-        self._known: dict[str, np.ndarray] = {}
+        self._known: dict[Text, np.ndarray] = {}
 
     def __call__(
-        self, texts: Sequence[str], title: str | None = None, after_batch: Callable[[], None] = lambda: None
+        self, texts: Sequence[Text], title: str | None = None, after_batch: Callable[[], None] = lambda: None
     ) -> np.ndarray:
         new = sorted(set(texts) - self._known.keys())
         encoded = dict(zip(new, tokenize(self._tokenizer, new, self._limit), strict=True)) if new else {}
@@ -78,7 +80,7 @@ class Embedder:
         self.tokens += sum(map(len, encoded.values()))
         return np.array([self._known[text] for text in texts]).reshape(len(texts), self._model.arch.width)
 
-    def _run(self, rows: Sequence[Mapping[str, list[int]]]) -> None:
+    def _run(self, rows: Sequence[Mapping[Text, list[int]]]) -> None:
         tokens_BT, starts_BT = np.zeros((2, _ROWS, self._limit), np.int32)
         places = {}
         for row, own in enumerate(rows):
@@ -91,7 +93,7 @@ class Embedder:
         self._known |= {text: vectors_BTD[place].copy() for text, place in places.items()}
 
 
-def _pack(encoded: Mapping[str, list[int]], length: int) -> list[dict[str, list[int]]]:
+def _pack(encoded: Mapping[Text, list[int]], length: int) -> list[dict[Text, list[int]]]:
     """Rows of one length, so that one program serves all texts. Each takes the longest texts that still fit."""
     waiting, rows = sorted((len(ids), text) for text, ids in encoded.items()), []
     while waiting:

@@ -37,8 +37,12 @@ def _forward(
     hidden_BSD: jax.Array, head_VD: jax.Array, tokens_BS: jax.Array, count: jax.Array, temperature_B: jax.Array
 ) -> tuple:
     def chunk(hidden_BCD: jax.Array, tokens_BC: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logprobs_BC, slope_BCV = _log_softmax(hidden_BCD, head_VD, tokens_BC, temperature_B)
-        return logprobs_BC, jnp.einsum("bcv,vd->bcd", slope_BCV.astype(head_VD.dtype), head_VD)
+        logprobs_BC, masses_BCV, total_BC1 = _log_softmax(hidden_BCD, head_VD, tokens_BC, temperature_B)
+        # Normalised after the product, where it is narrow. Each pass over the vocabulary costs a small model dear.
+        mixed_BCD = jnp.einsum(
+            "bcv,vd->bcd", masses_BCV.astype(head_VD.dtype), head_VD, preferred_element_type=jnp.float32
+        )
+        return logprobs_BC, (head_VD[tokens_BC] - mixed_BCD / total_BC1).astype(head_VD.dtype)
 
     logprobs_BS, slope_BSD = _map_chunks(chunk, count, hidden_BSD, tokens_BS)
     return logprobs_BS, (slope_BSD, hidden_BSD, head_VD, tokens_BS, count, temperature_B)
@@ -50,9 +54,9 @@ def _backward(saved: tuple, cotangent_BS: jax.Array) -> tuple:
 
     # When the head is frozen nothing reads this loop's result, and the compiler removes it.
     def add(total_GVD: jax.Array, _: jax.Array, hidden_BCD: jax.Array, tokens_BC: jax.Array, g_BC: jax.Array) -> Any:
-        slope_BCV = (g_BC[..., None] * _log_softmax(hidden_BCD, head_VD, tokens_BC, temperature_B)[1]).astype(
-            head_VD.dtype
-        )
+        _, masses_BCV, total_BC1 = _log_softmax(hidden_BCD, head_VD, tokens_BC, temperature_B)
+        is_chosen_BCV = jnp.arange(len(head_VD)) == tokens_BC[..., None]
+        slope_BCV = (g_BC[..., None] * (is_chosen_BCV - masses_BCV / total_BC1)).astype(head_VD.dtype)
         parts = (x.reshape(len(total_GVD), -1, x.shape[-1]) for x in (slope_BCV, hidden_BCD))
         return total_GVD + jnp.einsum("gcv,gcd->gvd", *parts, preferred_element_type=jnp.float32)
 
@@ -71,14 +75,17 @@ token_logprobs.defvjp(_forward, _backward)
 
 def _log_softmax(
     hidden_BCD: jax.Array, head_VD: jax.Array, tokens_BC: jax.Array, temperature_B: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The tokens' log-probabilities, and their gradient with respect to the tempered logits."""
+) -> tuple[jax.Array, ...]:
+    """The tokens' log-probabilities, and the softmax as its masses and their total."""
     logits_BCV = jnp.einsum("bcd,vd->bcv", hidden_BCD, head_VD, preferred_element_type=jnp.float32)
     logits_BCV = constrain(logits_BCV / temperature_B[:, None, None], "batch", None, "vocab")
-    normalizer_BC = jax.nn.logsumexp(logits_BCV, axis=-1)
-    chosen_BC = jnp.take_along_axis(logits_BCV, tokens_BC[..., None], axis=-1)[..., 0]
-    is_chosen_BCV = jnp.arange(len(head_VD)) == tokens_BC[..., None]
-    return chosen_BC - normalizer_BC, is_chosen_BCV - jnp.exp(logits_BCV - normalizer_BC[..., None])
+    peak_BC1 = logits_BCV.max(axis=-1, keepdims=True)
+    masses_BCV = jnp.exp(logits_BCV - peak_BC1)
+    total_BC1, chosen_BC1 = (
+        masses_BCV.sum(axis=-1, keepdims=True),
+        jnp.take_along_axis(logits_BCV, tokens_BC[..., None], axis=-1),
+    )
+    return (chosen_BC1 - peak_BC1 - jnp.log(total_BC1))[..., 0], masses_BCV, total_BC1
 
 
 def chunk_size(platform: str, rows_per_device: int, slots: int) -> int:

@@ -144,8 +144,9 @@ def test_peft_and_transformers_give_our_greedy_text_from_exports(kind, targets, 
     assert_exports_give_our_text(tiny_model(kind), ours, [group.prompt for group in support.random_groups(3)], tmp_path)
 
 
-def test_bert_embeddings_match(tiny_model):
-    folder = tiny_model("bert")
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_bert_embeddings_match(tiny_model, kind):
+    folder = tiny_model(kind)
     ours = Embedder(Source(str(folder)))(SENTENCES)
     np.testing.assert_allclose(ours, reference.sentence_embeddings(folder, SENTENCES), atol=1e-5)
 
@@ -155,3 +156,9 @@ def test_bert_embeddings_match(tiny_model):
 def test_real_bert_embeddings_match(name):
     ours = Embedder(Source(name))(SENTENCES)
     np.testing.assert_allclose(ours, reference.sentence_embeddings(name, SENTENCES), atol=1e-5)
+
+
+@pytest.mark.full
+def test_a_real_roberta_reads_pairs_as_transformers_does():
+    name, pairs = "cross-encoder/nli-MiniLM2-L6-H768", [("It rained.", "The street is wet."), ("No.", "Yes, it is.")]
+    np.testing.assert_allclose(Embedder(Source(name))(pairs), reference.sentence_embeddings(name, pairs), atol=1e-5)

@@ -6,6 +6,7 @@ from capo_jax.models.families.gpt_neox import GPTNeoX
 from capo_jax.models.families.llama import Llama
 from capo_jax.models.families.qwen2 import Qwen2
 from capo_jax.models.families.qwen3 import Qwen3
+from capo_jax.models.families.roberta import Roberta
 from capo_jax.models.transformer import Transformer
 
 DECODERS: dict[str, type[Transformer]] = {
@@ -15,4 +16,4 @@ DECODERS: dict[str, type[Transformer]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
 }
-ENCODERS: dict[str, type[Transformer]] = {"bert": Bert}
+ENCODERS: dict[str, type[Transformer]] = {"bert": Bert, "roberta": Roberta}

@@ -1,5 +1,7 @@
 """BERT: a bidirectional encoder with LayerNorm after each residual."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -38,12 +40,14 @@ class Bert(Transformer):
     STACK = "encoder.layer"
     TABLES = tuple(f"embeddings.{name}_embeddings" for name in ("word", "position", "token_type"))
     IGNORED = r"(pooler|cls)\..*|embeddings\.position_ids"
+    FIRST_POSITION: ClassVar[int] = 0
+    SEGMENTS: ClassVar[int] = 2
 
     @nn.compact
     def __call__(self, tokens_BT: jax.Array, layout: TokenLayout, past: Past | None = None) -> tuple[jax.Array, None]:
         arch = self.arch
-        sizes = (arch.vocab_size, arch.max_positions, 2)
-        ids = (tokens_BT, layout.positions_BT, jnp.zeros_like(tokens_BT))
+        sizes = (arch.vocab_size, arch.max_positions + self.FIRST_POSITION, self.SEGMENTS)
+        ids = (tokens_BT, layout.positions_BT + self.FIRST_POSITION, jnp.zeros_like(tokens_BT))
         words, positions, segments = (
             embed(Table(size, arch.width, name=name)(), ids_BT, self.dtype)
             for name, size, ids_BT in zip(self.TABLES, sizes, ids, strict=True)
@@ -51,15 +55,15 @@ class Bert(Transformer):
         x_BTD = Norm(arch.norm_epsilon, centred=True, name="embeddings.LayerNorm")(words + positions + segments)
         return self.stack(Block)(x_BTD, layout.mask_BTS, None)
 
-    @staticmethod
-    def read_config(config: dict) -> Architecture:
+    @classmethod
+    def read_config(cls, config: dict) -> Architecture:
         require(config, "hidden_act", "gelu")
         require(config, "position_embedding_type", "absolute")
-        require(config, "type_vocab_size", 2)
+        require(config, "type_vocab_size", cls.SEGMENTS)
         width, heads = config["hidden_size"], config["num_attention_heads"]
         return Architecture(
             vocab_size=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
+            max_positions=config["max_position_embeddings"] - cls.FIRST_POSITION,
             layers=config["num_hidden_layers"],
             width=width,
             mlp_width=config["intermediate_size"],

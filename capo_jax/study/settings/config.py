@@ -61,6 +61,7 @@ DEFAULTS: Settings = {
     "encoder.name": "",
     "encoder.learning_rate": 0.0,
     "encoder.max_tokens": 128,
+    "encoder.pair": False,
     "classifier.hidden": 128,
     "classifier.batch": 32,
     "classifier.epochs": 10.0,

@@ -60,7 +60,7 @@ class Inspection:
         runner, codec = self._trained.runner(self._annotator, self._method), self._trained.codec
         asked, train = self._cases(self._asked(items)), self._cases(self._own("train"))
         found = influence.gradients(runner, codec, influence.BEHAVIOURS[behaviour], asked, "the behaviour's gradient")
-        values, total_P = [], np.float32(0)
+        values, total_P = list[float](), np.zeros(1, np.float32)
         for value, gradient_P in found:
             values, total_P = [*values, value], total_P + gradient_P
         if not values:

@@ -14,6 +14,7 @@ from capo_jax.console import log
 from capo_jax.data.corpus import NEW, Corpus
 from capo_jax.errors import CapoError
 from capo_jax.models import embedder, tokenizer
+from capo_jax.models.embedder import Text
 from capo_jax.models.transformer import bucket, check_bounds
 from capo_jax.rivals import blocks
 from capo_jax.rivals.blocks import Block, Panel
@@ -67,6 +68,10 @@ class LabelInputs:
             raise CapoError(f"{self.corpus.name} has no dev items, which label models need. Set data.folds=10.")
         texts = [text for split in self.splits for own in self.texts(split) for text in own]
         limit = self._limit  # Reads config.json first, whose errors say more than the tokenizer's.
+        if self.config.encoder.pair and (count := len(self.corpus.task.input_names)) != 2:
+            raise CapoError(f"encoder.pair needs two inputs, and {self.corpus.name} has {count}.")
+        if self.config.encoder.pair and any(self._tokenizer("a", "b").get("token_type_ids", ())):
+            raise CapoError(f"encoder.pair needs a RoBERTa. {self.encoder.source.name} marks a pair with segment ids.")
         if cut := sum(len(ids) > limit for ids in embedder.tokenize(self._tokenizer, texts, limit + 1)):
             log.warning("%d of %d texts lose their end to encoder.max_tokens.", cut, len(texts))
         return True
@@ -75,12 +80,14 @@ class LabelInputs:
     def passport(self) -> Passport:
         return Passport.of(self.corpus.task, self.table("train"), **self.config.passport)
 
-    def texts(self, split: str) -> list[list[str]]:
-        """For each item, what the encoder reads: a frozen one each input by itself, and a fine-tuned one the whole."""
-        task = self.corpus.task
+    def texts(self, split: str) -> list[list[Text]]:
+        """For each item, what the encoder reads: a pair, or if frozen each input by itself, or else the whole."""
+        task, items = self.corpus.task, self.corpus.splits[split]
+        if self.config.encoder.pair:
+            return [[tuple(item.inputs[name] for name in task.input_names)] for item in items]
         return [
             [task.show(item.inputs)] if self.fine_tunes else [item.inputs[name] for name in task.input_names]
-            for item in self.corpus.splits[split]
+            for item in items
         ]
 
     def table(self, split: str) -> Block:

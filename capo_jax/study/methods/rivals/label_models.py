@@ -29,6 +29,7 @@ from capo_jax.training.step import Recipe
 
 _TRAINING = Reads(
     "optimizer.schedule",
+    "encoder.pair",
     seed="seed",
     classifier=section("classifier", "hidden", "batch", "epochs", "learning_rate", "weight_decay"),
     optimizer=["optimizer.warmup", "optimizer.clip_norm"],
