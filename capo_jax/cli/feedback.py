@@ -57,7 +57,8 @@ def correct(args: argparse.Namespace) -> None:
                 saved += 1
     print(f"\nSaved {saved} answer(s) in {out}. {len(proposals) - saved} item(s) are left.")
     command = ["capo", "adapt", args.workdir, "--annotator", args.annotator, "--input", str(out), "--workdir", "NEW"]
-    log.info("To learn from them: %s", shlex.join(command + ["--cell", str(args.cell)] * (args.cell is not None)))
+    if saved:
+        log.info("To learn from them: %s", shlex.join(command + ["--cell", str(args.cell)] * (args.cell is not None)))
 
 
 def _review(task: Task, proposal: Proposal) -> Answer | None:

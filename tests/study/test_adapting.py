@@ -144,7 +144,6 @@ def test_three_rounds_of_corrections_lower_the_held_out_nll(shared, tmp_path, mo
     curve = storage.read_records(next(start.glob("stages/adapted-*/*/metrics.jsonl")))
     assert curve[0]["pairs"] > 0 and curve[0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
     assert nlls[2][1] < nlls[0][0]
-    print(nlls)
 
 
 def test_correct_in_a_terminal_saves_each_answer_at_once_and_goes_on_where_it_stopped(shared, tmp_path):

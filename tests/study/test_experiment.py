@@ -78,11 +78,17 @@ OTHER_VALUES = {
     "optimizer.schedule": "cosine",
     "lora.targets": ("q_proj",),
     "eval.temperatures": (0.5,),
+    "encoder.pair": True,
+    "fairness.swaps": "",
+    "data.min_annotations": 5,
 }
 
 
-def test_every_key_that_can_change_a_result_is_read_by_some_stage(tiny_model):
-    base = {"methods": tuple(TABLE), "encoder.name": str(tiny_model("bert")), "capo.contrast": "near"}
+def test_every_key_that_can_change_a_result_is_read_by_some_stage(tiny_model, tmp_path):
+    (tmp_path / "swaps").write_text("soup,cake")
+    methods = tuple(name for name in TABLE if name not in ("adapted", "unadapted"))
+    base = {"methods": methods, "encoder.name": str(tiny_model("bert")), "capo.contrast": "near"}
+    base |= {"fairness.swaps": str(tmp_path / "swaps"), "data.annotators": ("Ann1", "Ann2")}
     first = experiment(**base, **{"data.max_items": 4, "eval.max_items": 1, "edo.members": 1})
     keys, settings = {stage.key for stage in first.stages()}, configs.flatten(first.config)
     numbers = {k: 2 * v or 1 for k, v in configs.result_settings(settings).items() if type(v) in (int, float)}

@@ -41,6 +41,7 @@ _OPEN = (*_INHERITED, *_READING, "capo.loss", "capo.beta", "capo.nll_weight", "m
 _OWN_FIRST = ("adapted", "capo", "adapted_shared", "adapted_pooled", "sft")
 _FOR_ANYONE = ("capo_shared", "sft_shared", "sft_pooled")
 _MOST_BLENDED = 8
+_NLL_WEIGHT = 16.0  # A rejected answer is often nearly right, and pushing it down with CAPO's usual force raises NLL.
 
 
 def adapt(
@@ -88,7 +89,7 @@ def _config(trained: TrainedCell, annotator: str, source: str, overrides: Mappin
     }
     settings["model.revision"] = trained.record["model"].get("commit", DEFAULTS["model.revision"])
     own = {"methods": ("unadapted", "adapted"), "data.source": source, "data.annotators": (annotator,)}
-    return make_config(settings | own | {**overrides})
+    return make_config(settings | own | {"capo.nll_weight": _NLL_WEIGHT, **overrides})
 
 
 def _default_method(trained: TrainedCell, annotator: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from capo_jax.console import log
 from capo_jax.data import crowds
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.errors import CapoError, unknown
@@ -53,6 +54,7 @@ class Inspection:
         train, held_out = splits["train"][:_MOST_ITEMS], splits["dev"][:_MOST_ITEMS] + splits["test"][:_MOST_ITEMS]
         if not held_out:
             raise CapoError(f"biases confirms its cues on held-out items, and {self._corpus.name} has none.")
+        log.info("Looking for biases against %s", title)
         return biases.find(trained.task, train, held_out, self._annotator, model, pooled) | {"pooled": title}
 
     def influence(self, behaviour: str, counterfactual: str, items: Sequence[str] = ()) -> Record:

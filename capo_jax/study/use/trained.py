@@ -63,11 +63,13 @@ class TrainedCell:
     @functools.cached_property
     def experiment(self) -> Experiment:
         """The cell with its data, which must be as they were."""
+        if "origin" in self.record:
+            raise CapoError(f"{self.cell.root} was made by `capo adapt`, and has too few items for this.")
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
         experiment = Experiment(make_config(flatten(self.config) | found), self.cell.root)
-        if "origin" in self.record or experiment.corpus.digests != self.record["data"]:
-            raise CapoError(f"The data of {self.cell.root} are not {self.config.data.source} as it is now.")
+        if experiment.corpus.digests != self.record["data"]:
+            raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
         return experiment
 
     def named(self, method: str) -> str:

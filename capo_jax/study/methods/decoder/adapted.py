@@ -16,12 +16,12 @@ from capo_jax.study.methods.decoder.trained import Trained
 from capo_jax.study.methods.decoder.training_data import Voice
 from capo_jax.study.methods.setup import Origin, Setup
 
-_SHARE_OF_SFT = 0.25  # At SFT's own learning rate, a few annotations undo more than they teach.
+_HIGHEST_RATE = 1e-3  # A tiny model's SFT takes more, at which a few annotations undo more than they teach.
 
 
 class _Adapting(Trained):
     def schedule(self, config: ConfigDict) -> Record:
-        rate = config.adapt.learning_rate or _SHARE_OF_SFT * config.sft.learning_rate
+        rate = config.adapt.learning_rate or min(config.sft.learning_rate / 2, _HIGHEST_RATE)
         return {"learning_rate": rate, "epochs": config.adapt.epochs}
 
 
