@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +17,21 @@ from capo_jax.models.transformer import TokenLayout, Transformer, check_bounds
 from capo_jax.models.weights import load_weights
 
 Text = str | tuple[str, ...]  # Two are read together, with the tokenizer's separator between them.
+Key = TypeVar("Key")
 
 _ROWS = 4
 _MAX_TOKENS = 256  # What all-MiniLM-L6-v2 is published with.
 
 
-def mean_pooled(model: Transformer, params: axes.Tree, tokens_BT: jax.Array, lengths_B: jax.Array) -> jax.Array:
-    positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
-    real_BT = positions_BT < lengths_B[:, None]
-    hidden_BTD, _ = model.apply(
-        {"params": params}, tokens_BT, TokenLayout(positions_BT, positions_BT, real_BT[:, None])
-    )
-    total_BD = jnp.where(real_BT[..., None], hidden_BTD, 0).sum(axis=1)
-    return total_BD / jnp.linalg.norm(total_BD, axis=-1, keepdims=True)
+def mean_pooled(
+    model: Transformer, params: axes.Tree, tokens_BT: jax.Array, owners_BT: jax.Array, texts: int
+) -> jax.Array:
+    """For each packed row, the embeddings of all `texts`: zero for those that own none of its tokens."""
+    mask_BTT = owners_BT[:, :, None] == owners_BT[:, None]
+    positions_BT = jnp.tril(mask_BTT, -1).sum(axis=-1)
+    hidden_BTD, _ = model.apply({"params": params}, tokens_BT, TokenLayout(positions_BT, positions_BT, mask_BTT))
+    total_BND = jnp.einsum("btn,btd->bnd", jax.nn.one_hot(owners_BT, texts, dtype=hidden_BTD.dtype), hidden_BTD)
+    return total_BND * jax.lax.rsqrt(jnp.square(total_BND).sum(axis=-1, keepdims=True) + 1e-12)
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -71,7 +73,7 @@ class Embedder:
     ) -> np.ndarray:
         new = sorted(set(texts) - self._known.keys())
         encoded = dict(zip(new, tokenize(self._tokenizer, new, self._limit), strict=True)) if new else {}
-        rows = _pack({text: ids or [0] for text, ids in encoded.items()}, self._limit)
+        rows = pack({text: ids or [0] for text, ids in encoded.items()}, self._limit)
         with progress_bar(title, -(-len(rows) // _ROWS)) as advance:
             for first in range(0, len(rows), _ROWS):
                 self._run(rows[first : first + _ROWS])
@@ -93,13 +95,13 @@ class Embedder:
         self._known |= {text: vectors_BTD[place].copy() for text, place in places.items()}
 
 
-def _pack(encoded: Mapping[Text, list[int]], length: int) -> list[dict[Text, list[int]]]:
+def pack(encoded: Mapping[Key, list[int]], length: int) -> list[dict[Key, list[int]]]:
     """Rows of one length, so that one program serves all texts. Each takes the longest texts that still fit."""
-    waiting, rows = sorted((len(ids), text) for text, ids in encoded.items()), []
+    waiting, rows = sorted(encoded, key=lambda text: len(encoded[text])), []
     while waiting:
         row, free = {}, length
-        while fitting := bisect.bisect_left(waiting, (free + 1,)):
-            size, text = waiting.pop(fitting - 1)
-            row[text], free = encoded[text], free - size
+        while fitting := bisect.bisect_right(waiting, free, key=lambda text: len(encoded[text])):
+            text = waiting.pop(fitting - 1)
+            row[text], free = encoded[text], free - len(encoded[text])
         rows.append(row)
     return rows

@@ -1,6 +1,6 @@
 """Items and their labels as arrays, cut into blocks. A block is to a classifier what a packed row is to a decoder.
 
-Shapes: N items, S slots (an item's annotators), C labels, F features, T tokens, M traits.
+Shapes: N items, S slots (an item's annotators), C labels, F features, R rows, T tokens, M traits.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import numpy as np
 from capo_jax import seeds
 from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.data.tasks import Task
+from capo_jax.models import embedder
 
 UNSEEN = -1
 
@@ -21,7 +22,7 @@ UNSEEN = -1
 class Block(NamedTuple):
     """NumPy or JAX arrays, under any leading axes. An item's annotators take its slots in the order of their names."""
 
-    inputs: Any  # [N, F] features, or [N, T] tokens for an encoder that is fine-tuned.
+    inputs: Any  # [N, F] features, or [N, T] tokens for an encoder that is fine-tuned, or those `packed`.
     lengths: Any  # [N] Tokens. Zero with features.
     is_target: Any  # [N] False in padding.
     shares: Any  # [N, C] The soft label.
@@ -44,6 +45,20 @@ class Block(NamedTuple):
     def anonymous(self) -> "Block":
         """With one slot left, for a model that reads none."""
         return self._replace(annotators=self.annotators[:, :1], traits=self.traits[:, :1, :1], given=self.given[:, :1])
+
+
+def packed(blocks: Sequence[Block]) -> list[Block]:
+    """With inputs [2, R, T]: the tokens, in as few rows as the fullest block needs, and each one's item, or N."""
+    count, length = blocks[0].inputs.shape
+    texts = [{n: block.inputs[n, : block.lengths[n]].tolist() for n in range(count)} for block in blocks]
+    rows = [embedder.pack(own, length) for own in texts]
+    inputs_B2RT = np.zeros((len(blocks), 2, max(map(len, rows)), length), np.int32)
+    inputs_B2RT[:, 1] = count
+    for inputs_2RT, own in zip(inputs_B2RT, rows, strict=True):
+        for index, row in enumerate(own):
+            pairs = [(token, item) for item, ids in row.items() for token in ids]
+            inputs_2RT[:, index, : len(pairs)] = np.transpose(pairs)
+    return [block._replace(inputs=inputs_2RT) for block, inputs_2RT in zip(blocks, inputs_B2RT, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)

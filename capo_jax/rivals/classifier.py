@@ -22,7 +22,7 @@ from capo_jax.models.axes import Tree, constrain
 from capo_jax.models.embedder import mean_pooled
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import Transformer
-from capo_jax.rivals.blocks import UNSEEN, Block
+from capo_jax.rivals.blocks import UNSEEN, Block, packed
 
 EMBEDDING_WIDTH = 64
 TRAITS_WIDTH = 32
@@ -88,18 +88,23 @@ class Classifier:
         vectors_BNF = blocks.inputs
         if self.encoder:  # Whole models train one after another, so there is one adapter.
             params = jax.tree.map(lambda w: w[0], weights["encoder"])
-            tokens, lengths = blocks.inputs.reshape(blocks.lengths.size, -1), jnp.maximum(blocks.lengths.ravel(), 1)
-            vectors = mean_pooled(self.encoder, params, tokens, lengths) * self.features**0.5
-            vectors_BNF = vectors.reshape(*blocks.lengths.shape, -1)
+            (count, items), length = blocks.lengths.shape, blocks.inputs.shape[-1]
+            tokens, owners = (blocks.inputs[:, part].reshape(-1, length) for part in range(2))
+            of_rows = mean_pooled(self.encoder, params, tokens, owners, items).reshape(count, -1, items, self.features)
+            vectors_BNF = of_rows.sum(axis=1) * self.features**0.5
         # An adapter has one block a step, so only padding blocks make a gather necessary.
         heads = {"params": jax.tree.map(lambda w: w if len(w) == len(adapter_B) else w[adapter_B], weights["head"])}
         outputs: Any = jax.vmap(self.head.apply)(heads, vectors_BNF, blocks.annotators, blocks.traits)
         return vectors_BNF, outputs[1]
 
+    def cut(self, items: Block, size: int) -> list[Block]:
+        """The blocks that it takes."""
+        return packed(items.cut(size)) if self.encoder else items.cut(size)
+
     def read(self, weights: Tree, items: Block, size: int, mesh: Mesh) -> Reading:
         """What one adapter makes of any number of items, `size` at a time."""
         with jax.set_mesh(mesh):
-            parts = [_read(self, weights, block) for block in items.cut(size)]
+            parts = [_read(self, weights, block) for block in self.cut(items, size)]
         return Reading._make(np.concatenate(own)[: len(items.inputs)] for own in zip(*parts, strict=True))
 
 

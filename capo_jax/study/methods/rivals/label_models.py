@@ -130,7 +130,8 @@ class LabelModel:
     def _run(self, data: LabelInputs, attempt: Attempt) -> AdapterRun:
         config, classifier, member = data.config, self.classifier(data), attempt.stage.owner
         table, seed = self.table(data, member), seeds.derive(config.seed, "classifier", member)
-        rows = table.take(np.random.default_rng(seed).permutation(len(table.inputs))).cut(config.classifier.batch)
+        shuffled = table.take(np.random.default_rng(seed).permutation(len(table.inputs)))
+        rows = classifier.cut(shuffled, config.classifier.batch)
 
         def initial() -> Tree:
             logits_O = self.first_logits(data, np.clip(table.shares.mean(axis=0), 1e-3, 1 - 1e-3))
