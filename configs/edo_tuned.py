@@ -1,4 +1,4 @@
-"""Ensembles of five fine-tuned MiniLMs against one: ConvAbuse's last turns, or as a sweep HS-Brexit too."""
+"""Ensembles of six fine-tuned MiniLMs against one: ConvAbuse's last turns, or as a sweep HS-Brexit too."""
 
 from ml_collections import ConfigDict
 
@@ -12,11 +12,11 @@ def get_config() -> ConfigDict:
     encoder = {"model.name": "sentence-transformers/all-MiniLM-L6-v2", "encoder.learning_rate": 1e-4}
     texts = {"data.template": "{user}", "encoder.max_tokens": 64}
     head = {"classifier.learning_rate": 1e-3, "classifier.epochs": 3.0}
-    methods = {"methods": ("train_mean", "soft_ce", *ensembles), "edo.members": 5}
+    methods = {"methods": ("train_mean", "soft_ce", *ensembles), "edo.members": 6}
     return load_config("edo", encoder | texts | head | methods)
 
 
 def get_sweep() -> list[dict]:
-    """One `soft_ce` model tries the rates on either side of the ensembles'."""
-    alone = {"methods": ("train_mean", "soft_ce")}
-    return SOURCES + grid(SOURCES, [alone], axis("encoder.learning_rate", [3e-5, 3e-4]))
+    """One `soft_ce` model tries three rates, and the ensembles have the best on dev."""
+    rates = grid(SOURCES, [{"methods": ("train_mean", "soft_ce")}], axis("encoder.learning_rate", [3e-5, 1e-4, 3e-4]))
+    return rates + grid(SOURCES, axis("edo.balanced", [True, False]))

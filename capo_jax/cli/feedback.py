@@ -57,8 +57,11 @@ def correct(args: argparse.Namespace) -> None:
                 saved += 1
     print(f"\nSaved {saved} answer(s) in {out}. {len(proposals) - saved} item(s) are left.")
     command = ["capo", "adapt", args.workdir, "--annotator", args.annotator, "--input", str(out), "--workdir", "NEW"]
+    command += ["--cell", str(args.cell)] * (args.cell is not None) + ["--method", args.method] * (
+        args.method != "capo"
+    )
     if saved:
-        log.info("To learn from them: %s", shlex.join(command + ["--cell", str(args.cell)] * (args.cell is not None)))
+        log.info("To learn from them: %s", shlex.join(command))
 
 
 def _review(task: Task, proposal: Proposal) -> Answer | None:

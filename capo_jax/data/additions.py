@@ -1,8 +1,7 @@
 """A few annotations by one person, for a model that exists: which it learns from, and which are held out."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from capo_jax import seeds, storage
@@ -11,12 +10,12 @@ from capo_jax.data.builders import NAMES, load_corpus
 from capo_jax.data.corpus import Annotation, Corpus, Item, annotators_of, text_key
 from capo_jax.data.files import reading
 from capo_jax.data.files.corrections import MODEL_WRITTEN, REJECTED
-from capo_jax.data.files.options import ReadOptions
+from capo_jax.data.files.options import BY_FILE, ReadOptions
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError, unknown
 
 _HELD_OUT_SHARE = 0.2
-_MOST_HELD_OUT = 200
+_ENOUGH_HELD_OUT, _MOST_HELD_OUT = 10, 200
 
 
 class Additions(NamedTuple):
@@ -26,29 +25,36 @@ class Additions(NamedTuple):
     rejected: dict[str, tuple[Annotation, ...]]
 
 
-def read(source: str, options: Sequence[ReadOptions], task: Task, annotator: str, earlier: Sequence[Item]) -> Additions:
-    """With the first of `options` that can read it. `earlier` are the annotator's items that were held out before."""
-    found = _corpus(source, options, task, annotator)
-    everyone = [name for name in annotators_of(i for own in found.splits.values() for i in own) if "\0" not in name]
-    if annotator not in everyone:
-        raise CapoError(f"{source}: {unknown('annotator', annotator, everyone)}")
+class History(NamedTuple):
+    """What the model has met of the annotator: the items that were held out, and by `id_of` the others."""
+
+    held_out: Sequence[Item] = ()
+    trained: Collection[str] = ()
+    test: Collection[str] = ()
+
+
+def id_of(item: Item) -> str:
+    """By its text, since ids from several files and splits can clash."""
+    return storage.digest(text_key(item.inputs.values()))
+
+
+def read(source: str, options: Sequence[ReadOptions], task: Task, annotator: str, history: History) -> Additions:
+    """With the first of `options` that can read it."""
+    found = _first_reading(source, options, task, annotator)
     train: list[Item] = []
     dev: list[Item] = []
     for split, items in found.splits.items():
         into = train if split == "train" or found.notes.get("split") == "seeded" else dev
         into += [_for_task(item, task, annotator, source) for item in items if item.by(annotator)]
 
-    known = {(_key(item), a[:3]) for item in earlier for a in item.annotations}
-    train = [item for item in train if not all((_key(item), a[:3]) in known for a in item.by(annotator))]
-    trained = set(map(_key, train))
-    dev = list({_key(item): item for item in (*earlier, *dev) if _key(item) not in trained}.values())[:_MOST_HELD_OUT]
-    if not dev and len(train) > 1:
-        order = sorted(train, key=lambda i: (bool(i.by(annotator + MODEL_WRITTEN)), seeds.derive("held out", _key(i))))
-        count = min(max(round(_HELD_OUT_SHARE * len(train)), 1), _MOST_HELD_OUT)
-        dev, train = order[:count], order[count:]
+    train, dev = _held_out(train, dev, annotator, history)
     if not (train and dev):
-        lack = "one to hold out" if train else "training annotation that is not held out already"
+        lack = "new one to hold out" if train else "training annotation that is not held out already"
         raise CapoError(f"{source} has too few annotations by {annotator}: it leaves no {lack}.")
+    if count := sum(bool(item.by(annotator + MODEL_WRITTEN)) for item in dev):
+        log.warning("%d of the %d held-out answers are model-written, so they show little drift.", count, len(dev))
+    if count := sum(id_of(item) in history.test for item in train):
+        log.warning("%d of the items to learn from are the first run's test items, so do not test on those.", count)
 
     train, dev = _named(train), _named(dev)
     rejected = {item.id: own for item in train if (own := item.by(annotator + REJECTED))}
@@ -57,21 +63,55 @@ def read(source: str, options: Sequence[ReadOptions], task: Task, annotator: str
     return Additions(Corpus(source, task, kept), rejected)
 
 
-def _corpus(source: str, options: Sequence[ReadOptions], task: Task, annotator: str) -> Corpus:
-    if source in NAMES:
-        return load_corpus(source)
-    if len(options) > 1:
-        with contextlib.suppress(CapoError):
-            return _corpus(source, options[:1], task, annotator)
-        return _corpus(source, options[1:], task, annotator)
-    inputs = options[0].input_columns or tuple(task.input_names)
-    own = dataclasses.replace(options[0].for_files(), labels=task.labels, input_columns=inputs)
+def _held_out(train: list[Item], dev: list[Item], annotator: str, history: History) -> tuple[list[Item], list[Item]]:
+    """Both anew. What the model has learnt from is never held out, and what was stays, unless it is corrected."""
+    earlier = {id_of(item): {own[:3] for own in item.annotations} for item in history.held_out}
+
+    def is_news(item: Item) -> bool:
+        if (known := earlier.get(id_of(item))) is None:
+            return True
+        return not item.by(annotator + MODEL_WRITTEN) and any(own[:3] not in known for own in item.by(annotator))
+
+    train = list(filter(is_news, train))
+    learnt = {*map(id_of, train), *history.trained}
+    dev = list({id_of(i): i for i in (*history.held_out, *filter(is_news, dev)) if id_of(i) not in learnt}.values())
+    wanted = max(round(_HELD_OUT_SHARE * (len(train) + len(dev))), 1)
+    count = min(wanted, _ENOUGH_HELD_OUT if dev else _MOST_HELD_OUT) - len(dev)
+    fresh = [item for item in train if id_of(item) not in history.trained]
+    fresh.sort(key=lambda item: (bool(item.by(annotator + MODEL_WRITTEN)), seeds.derive("held out", id_of(item))))
+    drawn = {id_of(item) for item in fresh[: max(min(count, len(train) - 1), 0)]}
+    return [i for i in train if id_of(i) not in drawn], [*dev, *(i for i in train if id_of(i) in drawn)][
+        :_MOST_HELD_OUT
+    ]
+
+
+def _first_reading(source: str, options: Sequence[ReadOptions], task: Task, annotator: str) -> Corpus:
+    faults = []
+    for own in options:
+        try:
+            corpus = load_corpus(source) if source in NAMES else _of_files(source, own, task, annotator)
+        except CapoError as error:
+            faults.append(str(error))
+            continue
+        everyone = annotators_of(item for split in corpus.splits.values() for item in split)
+        if annotator in everyone:
+            return corpus
+        people = [name for name in everyone if not name.endswith((REJECTED, MODEL_WRITTEN))]
+        faults.append(f"{source}: {unknown('annotator', annotator, people)}")
+    raise CapoError("\nWithout the first run's settings for reading files: ".join(dict.fromkeys(faults)))
+
+
+def _of_files(source: str, options: ReadOptions, task: Task, annotator: str) -> Corpus:
+    inputs = options.input_columns or tuple(task.input_names)
+    own = dataclasses.replace(options.for_files(), labels=task.labels, input_columns=inputs)
     files = reading.find_files(source, own)
     collection = reading.collect([file._replace(author=file.author or annotator) for file in files], own, task)
     collection.named_after_files = False  # One person's file needs no column of annotators.
     corpus = collection.corpus(source)
     for warning in corpus.notes["warnings"]:
         log.warning("%s", warning)
+    if any(own.get(BY_FILE) == "annotator" for own in collection.columns.values()) and len(files) == 1:
+        log.info("%s has no column of annotators, so all its rows are taken as one person's.", source)
     return corpus
 
 
@@ -88,15 +128,11 @@ def _for_task(item: Item, task: Task, annotator: str, source: str) -> Item:
     return item._replace(inputs={name: inputs[name.casefold()] for name in task.input_names})
 
 
-def _key(item: Item) -> str:
-    return text_key(item.inputs.values())
-
-
 def _named(items: Iterable[Item]) -> list[Item]:
-    """By their text, since ids from several files and splits can clash. Items with one text become one."""
+    """Items with one text become one."""
     found: dict[str, Item] = {}
     for item in items:
-        item_id = storage.digest(_key(item))
+        item_id = id_of(item)
         earlier = found[item_id].annotations if item_id in found else ()
         found[item_id] = Item(item_id, item.inputs, earlier + item.annotations)
     return sorted(found.values(), key=lambda item: item.id)

@@ -1,7 +1,7 @@
 """Words, in any script. Where a script has no spaces, each character counts as one."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import regex
 
@@ -29,15 +29,22 @@ def words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
 
 
-def pattern_of(terms: Iterable[str]) -> regex.Pattern:
-    """Finds any of `terms` as whole words, in any letter case and the longest first."""
+def without(text: str, unwanted: Collection[str]) -> str:
+    """Each of these `words` goes, with one space beside it. A text with none is returned as it is."""
+    left = unicodedata.normalize("NFC", text)
+    found = _WORD.finditer(left.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    spans = [match.span() for match in found if match[0].lower() in unwanted]
+    for start, end in reversed(spans):
+        before, after = left[:start], left[end:]
+        left = before[:-1] + after if before.endswith(" ") else before + after.removeprefix(" ")
+    return left if spans else text
 
-    def pattern(term: str) -> str:
-        start, end = (bool(regex.match(rf"{_LETTER}|{_MARK}", sign, regex.V1)) for sign in (term[0], term[-1]))
-        inside = r"\s+".join(map(regex.escape, term.split())).replace("'", "['\u2019]")
-        return rf"(?<!{_LETTER}|{_MARK})" * start + inside + rf"(?!{_LETTER}|{_MARK})" * end
 
-    return regex.compile("|".join(map(pattern, sorted(terms, key=len, reverse=True))), regex.V1 | regex.I)
+def pattern_of(term: str) -> str:
+    """For `regex.V1`. Finds it as whole words, and not as the "don" of "don't"."""
+    start, end = (bool(regex.match(rf"{_LETTER}|{_MARK}", sign, regex.V1)) for sign in (term[0], term[-1]))
+    inside = r"\s+".join(map(regex.escape, term.split())).replace("'", "['\u2019]")
+    return rf"(?<!{_LETTER}|{_MARK})" * start + inside + rf"(?!{_LETTER}|{_MARK}|['\u2019][tT]\b)" * end
 
 
 def tokens(text: str) -> list[str]:

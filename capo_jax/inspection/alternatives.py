@@ -40,7 +40,7 @@ class _Search:
         (self._x_NK, self._y_N), self._dev = self._table(train, annotator), self._table(dev, annotator)
 
     def fit(self, banned: frozenset[int]) -> _Fit:
-        """Adds the word that goes most with what is still unexplained, for as long as that lowers the BIC."""
+        """Adds the word that goes most with what is still unexplained, while that lowers the extended BIC."""
         x_NK, names = self._x_NK, np.unique(self._y_N)
         given_NC, used = self._y_N[:, None] == names, tuple[int, ...]()
         centred_NK, model = x_NK - x_NK.mean(axis=0), self._model(used)
@@ -52,7 +52,7 @@ class _Search:
                 break
             larger = self._model(more := (*used, int(scores_K.argmax())))
             gain = np.log(larger.predict_proba(self._columns(x_NK, more)) / predicted_NC)[given_NC].sum()
-            if gain < (len(names) - 1) * np.log(len(x_NK)) / 2:
+            if gain < (len(names) - 1) * np.log(len(x_NK)) / 2 + np.log(len(self.cues)):
                 break
             used, model = more, larger
         return self._judged(used, model)

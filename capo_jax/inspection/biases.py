@@ -6,7 +6,7 @@ Shapes: N items, K cues, C labels.
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.stats
@@ -28,12 +28,6 @@ _LEAST_HELD_OUT = 4
 Model = Callable[[Sequence[Inputs]], np.ndarray]  # Gives [N, C].
 
 
-class _Candidate(NamedTuple):
-    cue: Cue
-    label: int
-    association: float
-
-
 def find(
     task: Task, train: Sequence[Item], held_out: Sequence[Item], annotator: str, model: Model, pooled: Model
 ) -> Record:
@@ -46,13 +40,14 @@ def find(
 
     own_NC, pooled_NC = (model(unseen), pooled(unseen)) if candidates else (np.zeros(0), np.zeros(0))
     rows = []
-    for cue, label, association in candidates:
+    for cue, label in candidates:
         has_N = cues.presence(unseen, [cue])[:, 0]
         removed = [cue.removed_from(inputs) for inputs in itertools.compress(unseen, has_N)]
         own, theirs = (own_NC[has_N] - model(removed))[:, label], (pooled_NC[has_N] - pooled(removed))[:, label]
         row: Record = {"cue": cue.name, "kind": "topic" if cue.words[1:] else "word", "label": task.labels[label]}
-        row |= _confirmation(own, theirs, (own_NC - pooled_NC)[:, label], has_N) | {"association": association}
-        rows.append(row | _human_effect(task, [*train, *held_out], annotator, cue, label))
+        row |= _confirmation(own, theirs, gaps_N := (own_NC - pooled_NC)[:, label], has_N)
+        row |= {"association": _contrast(gaps_N, has_N)}
+        rows.append(row | _human_effect(task, held_out, annotator, label, pooled_NC, has_N))
 
     corrected = multipletests([row["p_value"] for row in rows], method="holm")[1].tolist() if rows else []
     rows = sorted(
@@ -69,15 +64,15 @@ def find(
     }
 
 
-def _screen(every: list[Cue], present_NK: np.ndarray, own_NC: np.ndarray, pooled_NC: np.ndarray) -> list[_Candidate]:
-    """By the t statistic of the two models' difference, between the items that have a cue and the others."""
+def _screen(every: list[Cue], present_NK: np.ndarray, own_NC: np.ndarray, pooled_NC: np.ndarray) -> list[tuple]:
+    """(cue, label), by the t statistic of the two models' difference, between items with and without a cue."""
     found = []
     for cue, has_N in zip(every, present_NK.T, strict=True):
         moved_C, beyond_C = (x[has_N].mean(axis=0) - x[~has_N].mean(axis=0) for x in (own_NC, own_NC - pooled_NC))
         label = int(np.minimum(moved_C, beyond_C).argmax())
         if min(moved_C[label], beyond_C[label]) > 0:
             t = _between(own_NC[:, label] - pooled_NC[:, label], has_N).statistic
-            found.append((np.nan_to_num(t), _Candidate(cue, label, float(beyond_C[label]))))
+            found.append((np.nan_to_num(t), (cue, label)))
     return [candidate for _, candidate in sorted(found, key=lambda pair: -pair[0])[:_TRIED]]
 
 
@@ -91,17 +86,19 @@ def _confirmation(own: np.ndarray, theirs: np.ndarray, gaps_N: np.ndarray, has_N
     return {name: float(x) for name, x in effects.items()} | {"items": len(own), "p_value": float(p_values.max())}
 
 
-def _human_effect(task: Task, items: Sequence[Item], annotator: str, cue: Cue, label: int) -> Record:
-    """The `association` of the annotator's own labels: their gap from all of an item's annotators stands for it."""
-    items = [item for item in items if item.by(annotator)]
-    own_NC, all_NC = (
-        np.array([labels.soft_label(task, item, names) for item in items]) for names in ([annotator], None)
-    )
-    gaps_N = (own_NC / own_NC.sum(axis=1, keepdims=True) - all_NC / all_NC.sum(axis=1, keepdims=True))[:, label]
-    has_N = cues.presence([item.inputs for item in items], [cue])[:, 0]
-    low, high = _between(gaps_N, has_N).confidence_interval()
-    effect = gaps_N[has_N].mean() - gaps_N[~has_N].mean() if 0 < has_N.sum() < len(has_N) else np.nan
-    return {"human_effect": float(effect), "human_low": float(low), "human_high": float(high)}
+def _human_effect(
+    task: Task, items: Sequence[Item], annotator: str, label: int, pooled_NC: np.ndarray, has_N: np.ndarray
+) -> Record:
+    """The `association` of the annotator's own labels, against the same pooled model."""
+    theirs = [index for index, item in enumerate(items) if item.by(annotator)]
+    shares = (labels.soft_label(task, items[index], [annotator]) for index in theirs)
+    gaps_N = np.array([own_C[label] / sum(own_C) for own_C in shares]) - pooled_NC[theirs, label]
+    low, high = _between(gaps_N, has_N[theirs]).confidence_interval()
+    return {"human_effect": _contrast(gaps_N, has_N[theirs]), "human_low": float(low), "human_high": float(high)}
+
+
+def _contrast(values_N: np.ndarray, has_N: np.ndarray) -> float:
+    return float(values_N[has_N].mean() - values_N[~has_N].mean()) if 0 < has_N.sum() < len(has_N) else np.nan
 
 
 def _between(values_N: np.ndarray, has_N: np.ndarray, alternative: str = "two-sided") -> Any:

@@ -4,7 +4,6 @@ Shapes: N items, K cues.
 """
 
 import collections
-import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from sklearn.decomposition import NMF
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 
-from capo_jax.data.words import pattern_of, words
+from capo_jax.data.words import without, words
 
 Inputs = Mapping[str, str]
 
@@ -33,9 +32,7 @@ class Cue(NamedTuple):
         return " / ".join(self.words)
 
     def removed_from(self, inputs: Inputs) -> dict[str, str]:
-        pattern = pattern_of(self.words)
-        left = {name: pattern.subn("", unicodedata.normalize("NFC", text)) for name, text in inputs.items()}
-        return {name: " ".join(text.split()) if count else inputs[name] for name, (text, count) in left.items()}
+        return {name: without(text, self.words) for name, text in inputs.items()}
 
 
 def common_words(items: Sequence[Inputs]) -> list[Cue]:

@@ -83,7 +83,7 @@ def gradients(
             rows = packing.stack([packing.lay_out([group], length)])
             weights_R = np.pad(np.array(quantity.weights, np.float32), (0, rows.lengths.size - len(group.responses)))
             value, sketch_P = _gradient(
-                runner.policy, runner.base, runner.adapter, rows, weights_R, quantity.are_rivals
+                runner.policy, runner.base, runner.adapter, rows, weights_R, quantity.are_rivals, runner.temperature
             )
             yield float(value), np.asarray(sketch_P)
             advance()
@@ -91,9 +91,11 @@ def gradients(
 
 @functools.partial(jax.jit, static_argnames="policy")
 @true_float32()
-def _gradient(policy: Policy, base: Tree, adapter: Tree, rows: Rows, weights_R: jax.Array, are_rivals: bool) -> tuple:
+def _gradient(
+    policy: Policy, base: Tree, adapter: Tree, rows: Rows, weights_R: jax.Array, are_rivals: bool, temperature: float
+) -> tuple:
     def quantity(adapter: Tree) -> jax.Array:
-        (logprobs_R,) = response_logprobs(policy, policy.variables(base, adapter), rows)
+        (logprobs_R,) = response_logprobs(policy, policy.variables(base, adapter), rows, jnp.full(1, temperature))
         normalizer = jax.nn.logsumexp(logprobs_R, where=rows.lengths[0] > 0)
         return weights_R @ (logprobs_R - are_rivals * normalizer)
 

@@ -56,7 +56,7 @@ def make_page(found: Record) -> pages.Page:
 def _biases(found: Record, annotator: str) -> Section:
     def row(cue: Record) -> list[Any]:
         effect, human = (_interval(cue[f"{of}effect"], cue[f"{of}low"], cue[f"{of}high"]) for of in ("", "human_"))
-        amplified = "yes" if cue["association"] > cue["human_high"] else ""
+        amplified = "yes" if cue in found["cues"] and cue["association"] > cue["human_high"] else ""
         return [
             cue["cue"],
             cue["label"],
@@ -78,8 +78,9 @@ def _biases(found: Record, annotator: str) -> Section:
         f"Of {found['screened']} words and topics, {found['tried']} were tried on {found['held_out_items']} held-out "
         f"items. The pooled model is {found['pooled']}. The effect is what removing the cue takes from the label's "
         f"probability, less what it takes in the pooled model. It must be detectably above {LEAST_EFFECT}, after a "
-        "correction for the number tried. The two associations compare items with and without the cue, for the model "
-        "and for the person's own labels. A cue is amplified if the model's lies above the person's interval."
+        "correction for the number tried. The two associations compare held-out items with and without the cue, "
+        "for the model and for the person's own labels. A confirmed cue is amplified if the model's lies above the "
+        "person's interval."
     )
     header = (
         "cue",
@@ -115,7 +116,7 @@ def _amplification(found: Record) -> Figure:
 
 
 def _influence(found: Record, annotator: str) -> Section:
-    act = {"drop": "Dropping", "upweight": "Doubling"}[found["counterfactual"]]
+    act, against = {"drop": ("Dropping", "positive"), "upweight": ("Doubling", "negative")}[found["counterfactual"]]
     top, subject = found["annotations"][0], f"{_BEHAVIOURS[found['behaviour']]}, over {found['responses']} response(s)"
     verdict = (
         f"The behaviour is {subject} of {annotator}'s, and is now {found['value']:.3f}. {act} their annotation of item "
@@ -123,8 +124,8 @@ def _influence(found: Record, annotator: str) -> Section:
     )
     note = (
         f"All {len(found['annotations'])} training annotations are ranked by the size of the estimated change. "
-        "The order and the sign are what to read: the size is rough. One whose dropping raises the behaviour works "
-        "against it, and may be mislabelled."
+        f"The order and the sign are what to read: the size is rough. One whose change is {against} works against the "
+        "behaviour, and may be mislabelled."
     )
     rows = [
         [f"{own['change']:+.2g}", own["item"], "\n".join(own["inputs"].values()), own["label"], own["explanation"]]

@@ -37,6 +37,7 @@ class Options:
     l2: float = 0.01
     calibration: str = "cross_entropy"
     seed: int = 0
+    balanced: bool = True
 
 
 class Weighting(NamedTuple):
@@ -90,10 +91,10 @@ def wel_loss(weights_K: jax.Array, dev: Evidence) -> jax.Array:
     return 1 - soft_f1(predicted_NC, dev) + cross_entropy(predicted_NC, dev) + manhattan
 
 
-def edo_loss(weights_K: jax.Array, dev: Evidence, diversity: jax.Array | float) -> jax.Array:
+def edo_loss(weights_K: jax.Array, dev: Evidence, diversity: jax.Array | float, balanced: bool = True) -> jax.Array:
     """Without the L2 term. A positive `diversity` keeps disagreement, and a negative one suppresses it."""
     predicted_NC = dev.mixed(weights_K)
-    fit = 1 - soft_f1(predicted_NC, dev) + cross_entropy(predicted_NC, dev, balanced=True)
+    fit = 1 - soft_f1(predicted_NC, dev) + cross_entropy(predicted_NC, dev, balanced)
     return fit - diversity * weights_K @ disagreement(dev) @ weights_K
 
 
@@ -114,7 +115,7 @@ def wel(dev: Evidence, _: Options) -> Weighting:
 def edo(dev: Evidence, options: Options) -> Weighting:
     coefficients = (options.coefficient,) if options.coefficient else _COEFFICIENTS
     candidates = [sign * coefficient for coefficient in coefficients for sign in SIGNS[options.sign]]
-    fit = functools.partial(_fit_edo, l2=options.l2, seed=options.seed)
+    fit = functools.partial(_fit_edo, l2=options.l2, seed=options.seed, balanced=options.balanced)
     folds_N = seeds.generator(options.seed, "edo").permutation(len(dev.counts_N)) % _FOLDS
 
     def held_out_error(diversity: float) -> float:
@@ -127,8 +128,9 @@ def edo(dev: Evidence, options: Options) -> Weighting:
         return float(DISTANCES[options.calibration](predicted_NC, dev.shares_NC).mean())
 
     diversity = min(candidates, key=held_out_error) if len(candidates) > 1 else candidates[0]
+    fit_term = "class-weighted cross-entropy" if options.balanced else "cross-entropy"
     about = {
-        "weighting": "fitted on dev, with the size: soft F1, class-weighted cross-entropy, L2, diversity",
+        "weighting": f"fitted on dev, with the size: soft F1, {fit_term}, L2, diversity",
         "diversity_sign": "keep" if diversity > 0 else "suppress",
         "diversity_coefficient": abs(diversity),
         "calibration_metric": options.calibration,
@@ -143,9 +145,9 @@ def _fit_wel(dev: Evidence) -> jax.Array:
     return jax.nn.softmax(_descend(lambda logits_K, _: wel_loss(jax.nn.softmax(logits_K), dev), start_K))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="balanced")
 @true_float32()
-def _fit_edo(dev: Evidence, diversity: float, l2: float, seed: int) -> jax.Array:
+def _fit_edo(dev: Evidence, diversity: float, l2: float, seed: int, balanced: bool) -> jax.Array:
     """An ensemble of size k is the k most reliable members. The size is drawn by Gumbel-Softmax while it is learnt."""
     ranks_K = jnp.argsort(jnp.argsort(-reliability(dev)))
 
@@ -157,7 +159,7 @@ def _fit_edo(dev: Evidence, diversity: float, l2: float, seed: int) -> jax.Array
         logits_K, size_logits_K = logits_2K
         noise_K = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), step), size_logits_K.shape)
         sizes_K = jax.nn.softmax((size_logits_K + noise_K) / jnp.geomspace(*_TEMPERATURES, _STEPS)[step])
-        return edo_loss(weights(logits_K, sizes_K), dev, diversity) + l2 * jnp.square(logits_K).sum()
+        return edo_loss(weights(logits_K, sizes_K), dev, diversity, balanced) + l2 * jnp.square(logits_K).sum()
 
     logits_K, size_logits_K = _descend(loss, jnp.zeros((2, len(ranks_K))))
     return weights(logits_K, jax.nn.one_hot(size_logits_K.argmax(), len(ranks_K)))

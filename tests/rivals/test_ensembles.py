@@ -31,6 +31,8 @@ def test_the_losses_match_a_worked_example():
     diversity = 2 * 0.75 * 0.25 * reliabilities * (0.4 + 0.2) / 2
     assert ensembles.wel_loss(weights, dev) == pytest.approx(1 - f1 + plain + manhattan, rel=1e-5)
     assert ensembles.edo_loss(weights, dev, 3.0) == pytest.approx(1 - f1 + balanced - 3 * diversity, rel=1e-5)
+    plain = -(log(0.8) + 0.25 * log(0.25) + 0.75 * log(0.75)) / 2
+    assert ensembles.edo_loss(weights, dev, 0.0, balanced=False) == pytest.approx(1 - f1 + plain, rel=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))

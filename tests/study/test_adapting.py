@@ -17,10 +17,13 @@ from capo_jax.data import additions, demo
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.files.options import ReadOptions
+from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 from capo_jax.models.adapters import blend, cue, reduced
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods.table import METHODS
+from capo_jax.study.settings.config import flatten
+from capo_jax.study.store import fingerprints
 from tests import support
 
 FRESH = list(demo.generate_items("fresh", 110))
@@ -189,8 +192,9 @@ def test_correct_in_a_terminal_saves_each_answer_at_once_and_goes_on_where_it_st
     assert json.loads(out.read_text().splitlines()[2])["explanation"] == "So so"
 
 
-def read(path, earlier=()):
-    return additions.read(str(path), [ReadOptions()], demo.TASK, "Ann4", earlier)
+def read(path, earlier=(), trained=(), options=(), task=demo.TASK):
+    history = additions.History(earlier, set(map(additions.id_of, trained)))
+    return additions.read(str(path), [*options, ReadOptions()], task, "Ann4", history)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +203,8 @@ def read(path, earlier=()):
         {"rejected": {"label": "negative", "explanation": "No."}},
         {"rejected": {"text": "x", "label": "Negative", "explanation": "No.", "stopped": True}},
         {"rejected": "Label: negative\nExplanation: No."},
+        {"rejected": {"text": "Label: negative\nExplanation: No."}},
+        {"rejected_answer": "Label: negative\nExplanation: No."},
         {"rejected_label": "negative", "rejected_explanation": "No."},
     ],
 )
@@ -224,18 +230,58 @@ def test_what_is_held_out(tmp_path):
     first, second, other = (item.inputs["review"] for item in FRESH[8:11])
     assert reviews("dev") == {first, second}  # A model's own answer measures nothing.
     same, corrected = FRESH[8]._replace(annotations=FRESH[8].by("Ann4")), FRESH[9]._replace(annotations=())
-    assert reviews("dev", same, corrected, Item("x", {"review": other}, (Annotation("Ann4", "neutral", "x"),))) == {
-        first,
-        other,
-    }
-    assert first not in reviews("train", same, corrected) and second in reviews("train", same, corrected)
+    earlier = same, corrected, Item("x", {"review": other}, (Annotation("Ann4", "neutral", "x"),))
+    assert reviews("dev", *earlier) == {first, other}
+    assert reviews("train", *earlier) & {first, second} == {second}
     plain = load_corpus(str(path))
     assert plain.task.input_names == ["review"] and "8 answer(s) are model-written" in plain.notes["warnings"][0]
 
 
-def test_one_persons_file_needs_no_annotator_column(tmp_path):
+def test_accepted_answers_and_learnt_items_are_not_held_out_and_a_few_are_topped_up(tmp_path):
+    def ids(items):
+        return set(map(additions.id_of, items))
+
+    own = [item._replace(annotations=item.by("Ann4")) for item in FRESH]
+    accepted = [row | {"explanation": "A model's."} for row in rows_by("Ann4", FRESH[:10], model_written=True)]
+    path = write_lines(tmp_path / "a.jsonl", accepted + rows_by("Ann4", FRESH[10:30], model_written=False))
+    splits = read(path, own[:10]).corpus.splits
+    assert {item.annotations for item in splits["dev"]} == {item.annotations for item in own[:10]}
+    assert ids(splits["train"]) == ids(own[10:30])
+    assert ids(read(path, trained=own[:27]).corpus.splits["dev"]) == ids(own[27:30])
+    assert len(read(path, own[50:51]).corpus.splits["dev"]) == 6
+
+
+def test_the_first_runs_settings_give_way_and_hide_no_fault(tmp_path):
+    rows = rows_by("Ann4", FRESH[:5])
+    path = write_lines(tmp_path / "fixes.jsonl", rows)
+    assert len(read(path, options=[ReadOptions(annotator_column="file")]).corpus.splits["train"]) == 4
+    pd.DataFrame(rows).assign(label="positve").rename(columns={"label": "Q3"}).to_csv(tmp_path / "b.csv", index=False)
+    with pytest.raises(CapoError, match=r"row 2.*positve"):
+        read(tmp_path / "b.csv", options=[ReadOptions(label_column="Q3")])
+
+
+def test_several_peoples_rows_are_not_taken_for_one_persons(tmp_path):
+    table = pd.DataFrame(rows_by("Ann4", FRESH[:5]) + rows_by("Ann1", FRESH[5:9]))
+    table.rename(columns={"annotator": "Who"}).to_csv(tmp_path / "all.csv", index=False)
+    with pytest.raises(CapoError, match=r"'Who' names Ann4 among others.*annotator_column=Who"):
+        read(tmp_path / "all.csv")
+
+
+def test_an_input_may_be_called_rejected(tmp_path):
+    rows = [
+        {"annotator": "Ann4", "inputs": {"rejected": f"Text {n}."}, "label": "a", "rejected": {"label": "b"}}
+        for n in range(5)
+    ]
+    corpus, rejected = read(
+        write_lines(tmp_path / "a.jsonl", rows), task=Task("", "{rejected}", ("a", "b"), needs_explanation=False)
+    )
+    assert all(item.inputs["rejected"].startswith("Text") for item in corpus.splits["train"]) and len(rejected) == 4
+
+
+def test_one_persons_file_needs_no_annotator_column(tmp_path, caplog):
     pd.DataFrame(rows_by("Ann4", FRESH[:5])).drop(columns="annotator").to_csv(tmp_path / "mine.csv", index=False)
     assert [len(items) for items in read(tmp_path / "mine.csv").corpus.splits.values()] == [4, 1, 0]
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -245,6 +291,7 @@ def test_one_persons_file_needs_no_annotator_column(tmp_path):
         ({"label": "great"}, r"line 1.*great"),
         ({"explanation": ""}, "no explanation"),
         ({"rejected": "whatever"}, "line 1: the rejected answer 'whatever'"),
+        ({"rejected_why": "x"}, "'rejected_why' is not a rejected answer"),
         ({"model_written": "maybe"}, "line 1: model_written must be true or false"),
     ],
 )
@@ -294,6 +341,8 @@ def test_newcomers_are_kept_from_the_pool_and_give_nested_shares_of_their_annota
         return Experiment(capo_jax.load_config("smoke", settings))
 
     few, more = setup(5), setup(10)
+    facts = (fingerprints.facts(flatten(s.config), {"train data": s.corpus.digests["train"]}) for s in (few, more))
+    assert not fingerprints.at_odds(*facts)  # Or a sweep would call one of them stale.
     assert few.pool.annotators == ("Ann1", "Ann2", "Ann3")
     (small,), (large,) = (METHODS["adapted_shared"].voices(each, "Ann4") for each in (few, more))
     assert (len(small.items), len(large.items), small.cue) == (5, 10, cue())

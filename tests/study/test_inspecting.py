@@ -13,9 +13,11 @@ import capo_jax
 from capo_jax import cli, storage
 from capo_jax.data import packing
 from capo_jax.data.builders import load_corpus
+from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.swaps import Swaps
+from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
-from capo_jax.inspection import alternatives, cues, influence
+from capo_jax.inspection import alternatives, biases, cues, influence
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods.decoder import training_data
 from capo_jax.study.methods.decoder.trained import CAPO, SFT
@@ -46,17 +48,37 @@ def test_a_planted_cue_is_named_first_beside_the_annotators_own_effect(biased, c
     first = inspect(capsys, biased[0], "biases")["cues"][0]
     assert (first["cue"], first["label"]) == ("zebra", "no")
     assert first["effect"] > 0.15
-    assert first["human_low"] < 0.5 * 2 / 3 < first["human_high"]  # Half are turned, and a third of the pool is theirs.
+    assert 0 < first["human_low"] < first["association"] < first["human_high"]
+
+
+def test_a_faithful_model_is_not_called_amplified_where_each_item_has_one_annotator():
+    rng, task = np.random.default_rng(0), Task("", "{text}", ("no", "yes"))
+
+    def model(of_zebras):
+        return lambda items: np.array([[p := of_zebras if "zebra" in i["text"] else 0.2, 1 - p] for i in items])
+
+    texts = [{"text": f"a zebra {n}" if n % 3 == 0 else f"a cow {n}"} for n in range(900)]
+    given = [rng.choice(task.labels, p=p) for p in model(0.9)(texts)]
+    items = [Item(str(n), texts[n], (Annotation("odd", label, ""),)) for n, label in enumerate(given)]
+
+    def noisy(items):
+        return model(0.9)(items) + rng.normal(0, 0.01, (len(items), 1)) * [1, -1]
+
+    (cue,) = biases.find(task, items[:300], items[300:], "odd", noisy, model(0.3))["cues"]
+    assert cue["association"] == pytest.approx(0.6, abs=0.01)
+    assert 0.5 < cue["human_low"] < 0.6 < cue["human_high"] < 0.7
 
 
 @pytest.mark.full
 def test_with_none_planted_at_most_one_run_in_ten_names_any(tmp_path, capsys):
-    named = []
+    named = {"sft": [], "capo": []}
     for seed in range(10):
-        workdir = planted.run(tmp_path / str(seed), planted.write(tmp_path / f"{seed}.csv", seed=seed), seed=seed)
-        named.append([cue["cue"] for cue in inspect(capsys, workdir, "biases")["cues"]])
+        source = planted.write(tmp_path / f"{seed}.csv", seed=seed)
+        workdir = planted.run(tmp_path / str(seed), source, seed=seed, methods=("sft_pooled", *named))
+        for method, own in named.items():
+            own.append([cue["cue"] for cue in inspect(capsys, workdir, "biases", "--method", method)["cues"]])
     print(named)
-    assert sum(map(bool, named)) <= 1
+    assert all(sum(map(bool, own)) <= 1 for own in named.values())
 
 
 @pytest.mark.parametrize("method", ["sft", pytest.param("capo", marks=pytest.mark.full)])
@@ -114,6 +136,23 @@ def test_terms_are_swapped_at_once_as_whole_words_with_their_capitals(tmp_path, 
     twin = swaps.twin({"a": "He said SHE's the Old\nman, then she left.", "b": "\u9ed2\u732b\u3060", "c": "shed"})
     assert twin == {"a": "She said HE's the Young woman, then he left.", "b": "\u9ed2\u72ac\u3060", "c": "shed"}
     assert swaps.twin({"a": "The shed"}) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "text", "twin"),
+    [
+        ('"Smith, John","Doe, Jane"', "Smith, John left", "Doe, Jane left"),
+        ("#leave, #remain  # tags", "Vote #Leave", "Vote #remain"),
+        ("US, Germany", "Give us the US", "Give us the Germany"),
+        ("don, ann", "Don's? I don't", "Ann's? I don't"),
+        ("I, we", "I know we", "we know I"),
+        ("\u0130zmir, Ankara", "In \u0130zmir", "In Ankara"),
+        ("stra\u00dfe, weg", "STRASSE", "WEG"),
+    ],
+)
+def test_terms_are_read_as_people_write_them(tmp_path, content, text, twin):
+    (tmp_path / "swaps").write_bytes(content.encode())
+    assert Swaps.read(str(tmp_path / "swaps")).twin({"a": text}) == {"a": twin}
 
 
 @pytest.mark.parametrize(
@@ -184,8 +223,12 @@ def test_two_redundant_cues_are_alternatives_and_a_third_is_needed(tmp_path):
     assert {cue["label"] for own in found["models"] for cue in own["cues"]} == {"no"}
 
 
-def test_labels_that_follow_no_word_have_no_model(tmp_path):
-    found = alternatives_of(planted.write(tmp_path / "a.csv", noise=0.5))
+@pytest.mark.parametrize("seed", range(5))
+def test_labels_that_follow_none_of_many_words_have_no_model(seed):
+    rng, shares = np.random.default_rng(seed), 1 / np.arange(1, 401)
+    texts = (" ".join(f"w{k}" for k in rng.choice(400, 25, p=shares / shares.sum())) for _ in range(430))
+    items = [Item(text, {"text": text}, (Annotation("odd", rng.choice(["a", "b"]), ""),)) for text in texts]
+    found = alternatives.find(items[:380], items[380:], "odd")
     assert (found["models"], found["needed"]) == ([], [])
 
 
@@ -194,7 +237,8 @@ def test_topics_gather_words_that_occur_together():
     items = [{"text": " ".join(rng.choice(themes[index % 6], 3, replace=False))} for index in range(600)]
     found = cues.topics(items, cues.common_words(items))
     assert sorted(sorted(topic.words) for topic in found) == themes
-    assert cues.Cue(("a1", "a2")).removed_from({"text": "A1 a10 x a2."}) == {"text": "a10 x ."}
+    assert cues.Cue(("a1", "a2")).removed_from({"text": "A1 a10 x a2."}) == {"text": "a10 x."}
+    assert cues.Cue(("can",)).removed_from({"text": "can we?\nI can't."}) == {"text": "we?\nI can't."}
 
 
 @pytest.mark.full

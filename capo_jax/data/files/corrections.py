@@ -12,6 +12,7 @@ from capo_jax.errors import CapoError
 REJECTED, MODEL_WRITTEN = "\0rejected", "\0model_written"
 
 _COLUMN = re.compile(r"model_written|rejected(?:[._ ](\w+))?", re.I)
+_WHOLE = ("rejected", "text", "answer", "response")  # After "rejected", these name a whole response.
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
 
 
@@ -20,9 +21,16 @@ class Corrections:
 
     def __init__(self, into: Collection, table: Table) -> None:
         self._task, self._table = into.corrected_task, table
-        found = {name: match for name in table.columns if (match := _COLUMN.fullmatch(name))}
+        inputs = self._task.input_names if self._task else ()
+        found = {name: match for name in table.columns if name not in inputs and (match := _COLUMN.fullmatch(name))}
         found = found if self._task or "model_written" in found else {}
         self._columns = {(match[1] or name).lower(): table.columns.pop(name) for name, match in found.items()}
+        unread = [name for name in found if name.lower() != "model_written"]
+        if self._task and unread and self._columns.keys().isdisjoint(("label", *_WHOLE)):
+            raise CapoError(
+                f"{table.name}: the column {unread[0]!r} is not a rejected answer that can be read. "
+                "Call it rejected, or give rejected_label and rejected_explanation."
+            )
         if not self._task and (count := sum(map(self._is_model_written, range(len(table.numbers) * bool(found))))):
             into.warnings.append(f"{table.name}: {count} answer(s) are model-written, and count as the annotator's.")
 
@@ -32,7 +40,8 @@ class Corrections:
         if self._is_model_written(row):
             yield given._replace(annotator=given.annotator + MODEL_WRITTEN)
         label, explanation = self._cell("label", row), self._cell("explanation", row)
-        if text := self._cell("rejected", row):
+        whole = (self._cell(name, row) for name in _WHOLE)
+        if not label and (text := next(filter(None, whole), "")):
             if not (answer := self._task.parse(text)):
                 raise CapoError(
                     f"{self._table.place(row)}: the rejected answer {text[:40]!r} is no response of this task. Give "

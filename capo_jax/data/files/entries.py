@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 
 from capo_jax.data.corpus import Annotation
 from capo_jax.data.files import names
@@ -26,6 +27,8 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
         return
     corrections = Corrections(into, table)
     roles, blank = columns.find_roles(table, into.options, author), [""] * len(table.numbers)
+    if into.corrected_task and roles.single.get("annotator") == BY_FILE:
+        _check_one_author(table, roles, author)
     inputs = _record_roles(into, table, roles)
     cells = {role: table.columns.get(roles.single.get(role, ""), blank) for role in (*names.USUAL_NAMES, "status")}
     wide = {name: [table.columns.get(own.get(role, ""), blank) for role in _ANSWER] for name, own in roles.wide.items()}
@@ -58,6 +61,16 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
         if not given:
             into.skip(place, "with no label")
     _add_traits(into, cells["annotator"], {name: table.columns[name] for name in roles.of_kind(TRAIT)})
+
+
+def _check_one_author(table: Table, roles: columns.Roles, author: str) -> None:
+    """All rows are about to be taken as the author's."""
+    for name in table.columns.keys() - {*roles.single.values(), *roles.of_kind(INPUT)}:
+        if {author.casefold()} < {cell.casefold() for cell in table.columns[name] if cell}:
+            raise CapoError(
+                f"{table.name}: the column {name!r} names {author} among others. "
+                f"If it holds the annotators, add --config.data.annotator_column={shlex.quote(name)}."
+            )
 
 
 def add_items(into: Collection, table: Table, split: str) -> None:

@@ -97,7 +97,7 @@ def collect(files: Sequence[File], options: ReadOptions, corrected_task: Task | 
             entries.add_items(into, table, file.split)
         else:
             entries.add_table(into, table, file.split, file.author)
-    if len(into.annotators) == 1 and any(file.author for file in files):
+    if len(into.annotators) == 1 and any(file.author for file in files) and not corrected_task:
         into.warnings.append(
             f"All files name the one annotator {min(into.annotators)!r}. "
             f"If each file is another person's, set data.annotator_column={BY_FILE}."
@@ -119,6 +119,8 @@ def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
         if file.is_metadata:
             return bool(entries.trait_key(list(cells)))
         if layout_of(dict.fromkeys(map(str.strip, cells), "")) or columns.holds_annotations(cells, into.options):
+            return 2
+        if into.corrected_task and all(names.find(cells, name) for name in into.options.input_columns):
             return 2
         return sum(map(bool, cells)) > 1 and any(names.usual(cells, role) for role in ("item", "annotator", "label"))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from etils import epath
@@ -33,6 +33,7 @@ class Origin(NamedTuple):
     Attributes:
         about: Names its weights.
         rejected: By training item, the answers that the annotator turned down.
+        trained: The ids of the annotator's items that it has learnt from.
     """
 
     about: Mapping[str, Any]
@@ -40,6 +41,7 @@ class Origin(NamedTuple):
     has_embedding: bool
     codec: Codec
     rejected: Mapping[str, tuple[Annotation, ...]]
+    trained: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from capo_jax.study.methods.rules import Rule
 from capo_jax.study.settings.config import Reads, section
 
 _FEW_SHOT = Reads(few_shot=section("few_shot", "examples", "selection"))
-_EDO = Reads(options=section("edo", "sign", "coefficient", "l2", "calibration") | {"seed": "seed"})
+_EDO = Reads("edo.balanced", options=section("edo", "sign", "coefficient", "l2", "calibration") | {"seed": "seed"})
 _SANITY = "capo_shuffled is a sanity check. Beating it is no evidence of a gain."
 
 

@@ -76,6 +76,7 @@ DEFAULTS: Settings = {
     "edo.sign": "auto",
     "edo.coefficient": 0.0,
     "edo.l2": 0.01,
+    "edo.balanced": True,
     "edo.calibration": "cross_entropy",
     "optimizer.schedule": "linear",
     "optimizer.warmup": 0.05,

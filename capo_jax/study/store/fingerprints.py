@@ -87,8 +87,11 @@ def _facts(settings: Settings, own: Fingerprints) -> Iterator[tuple[tuple, str]]
         if name == "corpus":
             yield ("other data", name, values(*_READING)), value
         elif name.partition(" ")[0] in SPLITS:
-            is_drawn = name.startswith("train") and settings["data.train_fraction"] < 1
-            subset = "data.fold", "data.max_items", *(("data.train_fraction", "seed") if is_drawn else ())
+            subset = ["data.fold", "data.max_items"]
+            if name.startswith("train") and settings["data.train_fraction"] < 1:
+                subset += ["data.train_fraction", "seed"]
+            if name.startswith("train") and settings["adapt.annotations"]:
+                subset += ["adapt.annotations", "data.annotators", "seed"]
             yield ("other data", name, values(*_READING, *subset)), value
         elif name == "swaps":
             yield ("other terms to swap", values("fairness.swaps")), value

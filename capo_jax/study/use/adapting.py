@@ -3,7 +3,7 @@
 import functools
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ from capo_jax.training import meshes
 BASE = "base"
 
 _READING = tuple(f"data.{key}" for key in vars(ReadOptions()) if key not in ("instruction", "template", "labels"))
+_OF_ONE_FILE = ("data.encoding", "data.metadata")
 _OF_THE_MODEL = ("seed", "model.", "lora.", "data.max_prompt_tokens", "data.max_response_tokens")
 _INHERITED = (
     *("adapt.epochs", "adapt.learning_rate", "sft.learning_rate", "optimizer.", "batch.", "fairness.", "wandb."),
@@ -57,16 +58,17 @@ def adapt(
     config = _config(trained, annotator, source, overrides)
     method = trained.named(method) or _default_method(trained, annotator)
     description, weights, has_embedding = _start(trained, annotator, method)
-    as_before = make_config({key: trained.config[key] for key in _READING} | {**overrides})
+    as_before = make_config({key: trained.config[key] for key in _READING if key not in _OF_ONE_FILE} | {**overrides})
     options = list(dict.fromkeys(ReadOptions.of(each.data) for each in (as_before, config)))
-    corpus, rejected = additions.read(source, options, trained.task, annotator, _held_out_before(trained, annotator))
+    history = _history(trained, annotator)
+    corpus, rejected = additions.read(source, options, trained.task, annotator, history)
 
     train, dev = (len(corpus.splits[split]) for split in ("train", "dev"))
     log.info(
         "From %s, on %d item(s), %d with a rejected answer. %d are held out.", description, train, len(rejected), dev
     )
     about = {"method": method, "models": storage.digest(trained.models(method)) if method != BASE else None}
-    origin = Origin(about, weights, has_embedding, trained.codec, rejected)
+    origin = Origin(about, weights, has_embedding, trained.codec, rejected, history.trained)
     return run_experiment(config, workdir, "adapt", given=corpus, origin=origin)
 
 
@@ -87,6 +89,7 @@ def _config(trained: TrainedCell, annotator: str, source: str, overrides: Mappin
     settings = {
         key: value for key, value in flatten(trained.config).items() if key.startswith(_OF_THE_MODEL + _INHERITED)
     }
+    settings["model.name"] = trained.record["model"]["name"]  # A folder's whole path.
     settings["model.revision"] = trained.record["model"].get("commit", DEFAULTS["model.revision"])
     own = {"methods": ("unadapted", "adapted"), "data.source": source, "data.annotators": (annotator,)}
     return make_config(settings | own | {"capo.nll_weight": _NLL_WEIGHT, **overrides})
@@ -127,14 +130,20 @@ def _start(trained: TrainedCell, annotator: str, method: str) -> tuple[str, Call
     return description, weights, any("embeddings" in model for model in models.values())
 
 
-def _held_out_before(trained: TrainedCell, annotator: str) -> list[Item]:
+def _history(trained: TrainedCell, annotator: str) -> additions.History:
+    def own(items: Iterable[Item]) -> list[Item]:
+        names = trained.task.input_names
+        return [Item(i.id, {n: i.inputs[n] for n in names}, i.by(annotator)) for i in items if i.by(annotator)]
+
     if "held_out" in trained.record:
-        items = [Item(id, inputs, tuple(map(Annotation._make, own))) for id, inputs, own in trained.record["held_out"]]
-    else:
-        try:
-            items = list(trained.experiment.whole_corpus.splits["dev"])
-        except CapoError as error:
-            log.warning("%s So the run's own dev items cannot show drift.", error)
-            return []
-    names = trained.task.input_names
-    return [Item(i.id, {n: i.inputs[n] for n in names}, i.by(annotator)) for i in items if i.by(annotator)]
+        items = (Item(id, inputs, tuple(map(Annotation._make, by))) for id, inputs, by in trained.record["held_out"])
+        is_theirs = annotator in trained.config.data.annotators
+        return additions.History(own(items), set(trained.record["trained"] if is_theirs else ()))
+    try:
+        whole, used = trained.experiment.whole_corpus.splits, trained.experiment.corpus.splits
+    except CapoError as error:
+        log.warning("%s So the run's own dev items cannot show drift.", error)
+        return additions.History()
+    return additions.History(
+        own(whole["dev"]), *({*map(additions.id_of, own(s))} for s in (used["train"], whole["test"]))
+    )

@@ -11,6 +11,7 @@ from capo_jax.data.corpus import text_key
 from capo_jax.data.tasks import Answer
 from capo_jax.errors import CapoError, RunError
 from capo_jax.evaluation.predictions import Output
+from capo_jax.storage import Record
 from capo_jax.study.use import requests
 from capo_jax.study.use.trained import TrainedCell
 
@@ -61,7 +62,8 @@ class Review:
         """An answer that is the model's own, even if typed out, is marked as model-written."""
         proposed = {"label": proposal.output.label, "explanation": proposal.output.explanation}
         is_models = answer._asdict() == proposed
-        record = {"item": proposal.item, "annotator": self._annotator, "inputs": proposal.inputs, **answer._asdict()}
+        record: Record = {} if "item" in proposal.inputs else {"item": proposal.item}  # It would hide that input.
+        record |= {"annotator": self._annotator, "inputs": proposal.inputs, **answer._asdict()}
         record |= {"model_written": is_models} | ({"rejected": proposed} if proposed["label"] and not is_models else {})
         self._append(json.dumps(record, ensure_ascii=False) + "\n")
 

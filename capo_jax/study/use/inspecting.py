@@ -16,6 +16,7 @@ from capo_jax.study.use.trained import TrainedCell
 
 _MOST_ITEMS = 2000  # Of a split, for `biases`.
 _MOST_POOLED = 8
+_MOST_RANKED = 5000  # Their gradients take 2.5 GiB.
 
 
 class Inspection:
@@ -39,7 +40,9 @@ class Inspection:
         trained, splits = self._trained, self._corpus.splits
         model = functools.partial(trained.label_probabilities, runner=trained.runner(self._annotator, self._method))
         names = trained.annotators(self._method)
-        if "sft_pooled" in trained.record["models"] and self._method != "sft_pooled":
+        if self._method == "sft_pooled":
+            raise CapoError("biases compares an annotator's model with sft_pooled. Choose another --method.")
+        if "sft_pooled" in trained.record["models"]:
             members, title = [("", "sft_pooled")], "sft_pooled"
         elif len(names) > 1:
             labelled = self._corpus.items_labelled
@@ -61,6 +64,10 @@ class Inspection:
         """On the annotator's responses to the held-out `items`, or to all dev items."""
         runner, codec = self._trained.runner(self._annotator, self._method), self._trained.codec
         asked, train = self._cases(self._asked(items)), self._cases(self._own("train"))
+        if len(train) > _MOST_RANKED:
+            raise CapoError(
+                f"influence ranks up to {_MOST_RANKED} annotations, and {self._annotator} has {len(train)}."
+            )
         found = influence.gradients(runner, codec, influence.BEHAVIOURS[behaviour], asked, "the behaviour's gradient")
         values, total_P = list[float](), np.zeros(1, np.float32)
         for value, gradient_P in found:
@@ -68,7 +75,11 @@ class Inspection:
         if not values:
             raise CapoError(f"These items have no response of {self._annotator}'s with a {behaviour} to explain.")
         of_train = influence.gradients(runner, codec, influence.likelihood, train, "the annotations' gradients")
-        changes_N = influence.changes(np.array([each for _, each in of_train]), total_P / len(values), counterfactual)
+        changes_N = influence.changes(
+            np.fromiter((each for _, each in of_train), (np.float32, len(total_P)), len(train)),
+            total_P / len(values),
+            counterfactual,
+        )
         ranked = [
             {
                 "item": item.id,

@@ -67,7 +67,9 @@ class TrainedCell:
             raise CapoError(f"{self.cell.root} was made by `capo adapt`, and has too few items for this.")
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
-        experiment = Experiment(make_config(flatten(self.config) | found), self.cell.root)
+        # A stage's name depends on the dtype that trained it. Nothing that is read from here has the fairness term.
+        fixed = {"model.dtype": self.record["model"]["dtype"], "fairness.swaps": "", "fairness.weight": 0.0}
+        experiment = Experiment(make_config(flatten(self.config) | found | fixed), self.cell.root)
         if experiment.corpus.digests != self.record["data"]:
             raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
         return experiment

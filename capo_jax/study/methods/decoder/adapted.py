@@ -80,7 +80,8 @@ class Adapted(_Adapting):
     def record(self, setup: Setup) -> Record:
         """It keeps the held-out annotations, so that the next round is measured on the same."""
         held_out = [list(item) for item in setup.held_out("dev", EVERYONE)]
-        return super().record(setup) | {"origin": dict(_origin(setup).about), "held_out": held_out}
+        trained = sorted({*_origin(setup).trained, *(item.id for item in setup.corpus.splits["train"])})
+        return super().record(setup) | {"origin": dict(_origin(setup).about), "held_out": held_out, "trained": trained}
 
 
 def _origin(setup: Setup) -> Origin:

@@ -69,9 +69,10 @@ class Decoding(Answering):
         runner = self.runner(setup, annotator)
         noise = sampling(setup, annotator, split, runner.temperature)
         twins = {
-            item.id: codec.prompt(twin, preamble).ids + runner.cue
-            for item, preamble in zip(items, preambles, strict=True)
+            item.id: ids + runner.cue
+            for item, preamble, prompt in zip(items, preambles, prompts, strict=True)
             if setup.swaps and (twin := setup.swaps.twin(item.inputs))
+            if (ids := codec.prompt(twin, preamble).ids) != prompt.ids  # Its terms may have been cut off.
         }
         return _Request(runner, items, Prompts([prompt.ids + runner.cue for prompt in prompts], *noise), twins, counts)
 

@@ -56,10 +56,11 @@ class Explainer(Decoding):
         PASSPORT.check(setup.label_inputs)
 
     def stage(self, setup: Setup) -> Stage:
-        """It has SFT's settings. An oracle shares its twin's."""
+        """It has SFT's settings, but for the fairness term. An oracle shares its twin's."""
         stage = Trained("prefix_bridge" if self.bridged else "posthoc", pooled=True).stage(setup, EVERYONE)
         bridge = {"bridge": [PASSPORT.stage(setup.label_inputs).key, setup.config.prefix_bridge.joint]}
         inputs = {**stage.inputs, "data": setup.corpus.digests["train"], **(bridge if self.bridged else {})}
+        inputs.pop("fairness", None)
         return dataclasses.replace(stage, inputs=inputs)
 
     def training(self, setup: Setup) -> list[Job]:
