@@ -115,6 +115,7 @@ def crowd(seed, effect, annotators=40):
     return interactions.interactions(Votes.of(corpus), traits)
 
 
+@pytest.mark.full
 def test_the_regression_finds_a_planted_interaction_and_seldom_a_false_one():
     def significant(found):
         return [

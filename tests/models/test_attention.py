@@ -26,6 +26,7 @@ def test_queries_in_turns_give_the_same_gradient(kind, tiny_model, monkeypatch):
     assert support.relative_error(in_turns, jax.jit(jax.value_and_grad(loss_of(policy, base)))(adapter, rows)) < 1e-4
 
 
+@pytest.mark.full
 def test_memory_grows_with_a_rows_length_and_not_its_square(tiny_model):
     policy, base, _ = support.load(tiny_model("llama"))
 

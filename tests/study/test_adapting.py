@@ -123,6 +123,7 @@ def test_a_new_person_is_learnt_better_than_from_the_base_and_the_result_stands_
     assert capsys.readouterr().out == answer["text"] + "\n"
 
 
+@pytest.mark.full
 def test_three_rounds_of_corrections_lower_the_held_out_nll(shared, tmp_path, monkeypatch):
     start, method, nlls = shared, "capo_shared", []
     for turn in range(3):

@@ -21,6 +21,7 @@ from tests import support
 TINY = {"model.name": "llama-nano", "data.max_items": 12, "data.annotators": "Ann1"}
 
 
+@pytest.mark.full
 def test_an_epoch_counts_each_pair_once_and_leaves_a_trace(tmp_path, capsys):
     assert cli.main(["bench", "--config", "smoke", *support.flags(TINY), "--json", "--trace", str(tmp_path)]) == 0
     found = json.loads(capsys.readouterr().out)

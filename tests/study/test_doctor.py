@@ -25,6 +25,7 @@ cli.script()
 """
 
 
+@pytest.mark.full
 def test_a_wrong_result_and_a_folder_that_cannot_be_written_fail_with_advice(tmp_path):
     (tmp_path / "file").touch()  # Root could write to any folder.
     command = [sys.executable, "-c", PLANTED, "doctor", "--json", "--workdir", tmp_path / "file/run"]

@@ -120,6 +120,7 @@ def gathers_weights(decoding):
 
 
 @needs_gpu
+@pytest.mark.full
 def test_all_programs_of_an_8b_model_compile_and_fit_eight_h100s_and_no_token_gathers_weights(capsys, monkeypatch):
     found, programs_of = {}, planning.programs_of
     monkeypatch.setattr(planning, "programs_of", lambda *arguments: found.update(programs_of(*arguments)) or found)

@@ -20,8 +20,9 @@ SMALL = support.SMALL | {"data.annotators": ["Ann1"], "eval.samples": 1, "train.
 OVERFITTING = {
     "methods": "sft",
     "data.max_items": 3,
-    "sft.epochs": 60,
-    "sft.learning_rate": 3e-2,
+    "lora.rank": 0,  # LoRA on a random model overfits only at rates that make its course chaotic.
+    "sft.epochs": 40,
+    "sft.learning_rate": 1e-2,
     "train.eval_every": 4,
 }
 
@@ -115,6 +116,7 @@ def write_later(path, column="review", change=lambda annotation: annotation):
     return str(path)
 
 
+@pytest.mark.full
 def test_another_file_is_scored_as_test_by_the_models_already_trained(config, tmp_path):
     more = {"methods": "sft", "eval.max_items": 0}
     other = config(**more, **{"eval.source": write_later(tmp_path / "later.csv")})

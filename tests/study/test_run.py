@@ -133,6 +133,7 @@ def test_a_run_killed_again_and_again_ends_the_same(moments, finished_run, tmp_p
     assert curves(tmp_path) == curves(workdir)
 
 
+@pytest.mark.full
 def test_compiles_do_not_grow_with_epochs_or_annotators(tiny_model, tmp_path):
     compiled = []
 

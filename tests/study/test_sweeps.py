@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import socket
@@ -16,8 +17,12 @@ from capo_jax.study.store.workdir import Workdir
 from capo_jax.training.tracking import Tracker
 from tests import support
 
-# test_rivals.py has the others.
-METHODS = [name for name, method in table.METHODS.items() if method.answers and "encoder" not in method.needs]
+# test_rivals.py and test_adapting.py have the others.
+METHODS = [
+    name
+    for name, method in table.METHODS.items()
+    if method.answers and "encoder" not in method.needs and not re.search("adapted|shared", name)
+]
 
 
 def test_axes():
