@@ -77,11 +77,13 @@ def _screen(every: list[Cue], present_NK: np.ndarray, own_NC: np.ndarray, pooled
 
 
 def _confirmation(own: np.ndarray, theirs: np.ndarray, gaps_N: np.ndarray, has_N: np.ndarray) -> Record:
-    """Removal can leave a text that no model has met, so the cue must also go with the gap in texts as they are."""
+    """Removal can leave a text that no model has met, so the cue must go with as large a gap in unedited texts."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # For effects that are all alike.
         tests = [scipy.stats.ttest_1samp(x, LEAST_EFFECT, alternative="greater") for x in (own, own - theirs)]
         low, high = scipy.stats.ttest_1samp(own - theirs, 0).confidence_interval()
-    p_values = np.nan_to_num([test.pvalue for test in (*tests, _between(gaps_N, has_N, "greater"))], nan=1)
+    p_values = np.nan_to_num(
+        [test.pvalue for test in (*tests, _between(gaps_N - LEAST_EFFECT * has_N, has_N, "greater"))], nan=1
+    )
     effects = {"effect": (own - theirs).mean(), "low": low, "high": high, "model_effect": own.mean()}
     return {name: float(x) for name, x in effects.items()} | {"items": len(own), "p_value": float(p_values.max())}
 

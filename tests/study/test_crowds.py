@@ -35,7 +35,7 @@ def experiment(**settings):
 def ran(tmp_path_factory, tiny_model):
     """(work directory, its annotations, its output). The loner shares no item."""
     folder = tmp_path_factory.mktemp("crowd")
-    source = crowd.write(folder / "crowd.jsonl", annotators=14, annotations=112, per_item=4)
+    source = crowd.write(folder / "crowd.jsonl", annotators=20, annotations=160, per_item=4)
     with source.open("a") as file:
         for split, item in zip(["dev", *["train"] * 5], demo.generate_items("test"), strict=False):
             row = {"split": split, "item": item.id, "annotator": "loner", "inputs": item.inputs}
