@@ -7,7 +7,7 @@ import re
 import pytest
 
 from capo_jax import axis, cli, grid
-from capo_jax.study.report import caveats
+from capo_jax.study.report import caveats, figures
 from capo_jax.study.report.page import write_report
 from capo_jax.study.report.table import print_results
 from tests import support
@@ -36,6 +36,13 @@ def test_a_new_report_leaves_no_figure_or_table_of_an_earlier_one(tmp_path):
         True,
         True,
     ]
+
+
+def test_methods_in_one_figure_differ_in_colour_and_capo_keeps_its_own():
+    methods = ["sft_pooled", "sft", "capo", "sft_shared", "capo_shared", "adapted_pooled", "adapted_shared", "few_shot"]
+    colours = figures.palette(methods)
+    assert len({colours[method] for method in methods}) == len(methods)
+    assert colours["capo"] == figures.palette(["capo"])["capo"]
 
 
 def test_cuts_dropped_contrasts_and_untuned_sizes_are_said(tmp_path):

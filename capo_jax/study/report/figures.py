@@ -21,12 +21,19 @@ from capo_jax.study.report.ladders import Findings, Rung
 from capo_jax.study.settings.config import shown
 
 _MARKERS = "osD^vP*X"
+_STUDY = ("sft", "capo", "sft_continued", "sft_matched", "sft_extrapolated")
 _LAID_OUT = 16  # With more panels, fixed margins save seconds of measuring text.
 
 
-def _colour(method: str) -> str:
-    order = list(dict.fromkeys(["sft", "capo", "sft_continued", "sft_matched", "sft_extrapolated", *METHODS]))
-    return "black" if method == HUMAN else pages.COLOURS[order.index(method) % len(pages.COLOURS)]
+def palette(methods: Sequence[str]) -> dict[str, str]:
+    """The main study's methods have the same colours in every report, and the others share out the rest."""
+    fixed = {method: colour for method, colour in zip(_STUDY, pages.COLOURS, strict=False) if method in methods}
+    free = itertools.cycle(colour for colour in pages.COLOURS if colour not in fixed.values())
+    return {HUMAN: "black"} | {method: fixed.get(method) or next(free) for method in methods}
+
+
+def _colour(findings: Findings, method: str) -> str:
+    return palette([*findings.answering, *(name for name in findings.methods if not METHODS[name].answers)])[method]
 
 
 def _draw(axes: Any, x: ArrayLike, intervals: Sequence[Interval], **style: Any) -> None:
@@ -78,8 +85,8 @@ def _legend(figure: Figure, findings: Findings, colours: Mapping[str, str]) -> N
     pages.add_legend(figure)
 
 
-def _colours(methods: Collection[str]) -> dict[str, str]:
-    return {method: _colour(method) for method in METHODS if method in methods}
+def _colours(findings: Findings, methods: Collection[str]) -> dict[str, str]:
+    return {method: _colour(findings, method) for method in METHODS if method in methods}
 
 
 def gains(findings: Findings) -> Figure:
@@ -91,8 +98,14 @@ def gains(findings: Findings) -> Figure:
             for series, (method, baseline) in enumerate(findings.claims):
                 if points := ladder.points(metric, method, baseline):
                     x = sizes.dodged([rung.parameters for rung, _ in points], series, len(findings.claims))
-                    _draw(axes, x, [point.interval() for _, point in points], color=_colour(baseline), marker=marker)
-                    colours[f"{method} - {baseline}{'' if series else ' (primary)'}"] = _colour(baseline)
+                    _draw(
+                        axes,
+                        x,
+                        [point.interval() for _, point in points],
+                        color=_colour(findings, baseline),
+                        marker=marker,
+                    )
+                    colours[f"{method} - {baseline}{'' if series else ' (primary)'}"] = _colour(findings, baseline)
         axes.set_title(f"{metric} (lower is better)" if findings.results.better(metric) == "lower" else metric)
         sizes.draw(axes)
     panels[0].set_ylabel("difference")
@@ -113,7 +126,7 @@ def _levels(axes: Any, findings: Findings, metric: str, flops: bool = False, ann
             own = [rung for rung in ladder.rungs if x_of(rung, method) > 0]
             x = axis.dodged([x_of(rung, method) for rung in own], series, len(methods))
             intervals = [rung.interval(metric, method, annotator) for rung in own]
-            _draw(axes, x, intervals, color=_colour(method), marker=marker)
+            _draw(axes, x, intervals, color=_colour(findings, method), marker=marker)
             drawn |= {method for interval in intervals if not math.isnan(interval.estimate)}
     _human_level(axes, findings, metric, annotator)
     axis.draw(axes)
@@ -123,7 +136,7 @@ def _levels(axes: Any, findings: Findings, metric: str, flops: bool = False, ann
 def _human_level(axes: Any, findings: Findings, metric: str, annotator: str = EVERYONE) -> None:
     for level in {ladder.rungs[0].interval(metric, HUMAN, annotator).estimate for ladder in findings.ladders}:
         if not math.isnan(level):
-            axes.axhline(level, color=_colour(HUMAN), linestyle="--", linewidth=1, label=HUMAN)
+            axes.axhline(level, color=_colour(findings, HUMAN), linestyle="--", linewidth=1, label=HUMAN)
 
 
 def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> Figure:
@@ -137,7 +150,7 @@ def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> 
         drawn |= _levels(axes, findings, metric, flops)
         axes.set_title(metric)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(4))
-    _legend(figure, findings, _colours(drawn))
+    _legend(figure, findings, _colours(findings, drawn))
     return figure
 
 
@@ -155,7 +168,7 @@ def annotators(findings: Findings) -> Figure:
     for axes, (metric, name) in zip(panels, shown_panels, strict=True):
         drawn |= _levels(axes, findings, metric, annotator=name)
         axes.set_title(f"{name}: {metric}")
-    _legend(figure, findings, _colours(drawn))
+    _legend(figure, findings, _colours(findings, drawn))
     return figure
 
 
@@ -167,13 +180,13 @@ def trade_off(findings: Findings) -> Figure:
         for rung, rise in zip(ladder.rungs, itertools.cycle((4, -9))):  # Neighbours' labels take turns.
             for method in methods:
                 nll, attribution = rung.interval("nll", method).estimate, rung.interval("attribution", method)
-                _draw(axes, [nll], [attribution], linestyle="none", color=_colour(method), marker=marker)
+                _draw(axes, [nll], [attribution], linestyle="none", color=_colour(findings, method), marker=marker)
                 if (METHODS[method].controls or method in dict(findings.claims).values()) and not math.isnan(nll):
-                    style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(method)}
+                    style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(findings, method)}
                     axes.annotate(pages.compact(rung.parameters), (nll, attribution.estimate), (4, rise), **style)
     _human_level(axes, findings, "attribution")
     axes.set(xlabel="held-out NLL, nats a token", ylabel="attribution")
-    _legend(figure, findings, _colours(methods))
+    _legend(figure, findings, _colours(findings, methods))
     return figure
 
 
@@ -187,13 +200,13 @@ def temperatures(findings: Findings) -> Figure:
     for axes, (rung, own) in zip(panels, curves, strict=True):
         for method, points in own.items():
             _, nlls, attributions = zip(*points, strict=True)
-            _draw(axes, nlls, attributions, color=_colour(method), marker="o", label=method)
+            _draw(axes, nlls, attributions, color=_colour(findings, method), marker="o", label=method)
             for temperature, nll, attribution in points if METHODS[method].controls or len(own) == 1 else ():
-                style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(method)}
+                style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(findings, method)}
                 axes.annotate(f"T={temperature:g}", (nll, attribution.estimate), (4, 4), **style)
         for method in (name for name in findings.answering if METHODS[name].matches and name not in own):
             point = (rung.interval(metric, method).estimate for metric in ("nll", "attribution"))
-            axes.plot(*point, "o", color=_colour(method), markersize=8, markerfacecolor="none", label=method)
+            axes.plot(*point, "o", color=_colour(findings, method), markersize=8, markerfacecolor="none", label=method)
         axes.axhline(
             rung.interval("attribution", HUMAN).estimate, color="black", linestyle="--", linewidth=1, label=HUMAN
         )
@@ -236,7 +249,7 @@ def ablation(findings: Findings, key: str, rungs: Mapping[str, Mapping[Any, Rung
                     axes,
                     list(map(values.index, present)),
                     intervals,
-                    color=_colour(method),
+                    color=_colour(findings, method),
                     marker=marker,
                     label=label,
                 )
