@@ -20,15 +20,17 @@ ROOT = pathlib.Path(__file__).parents[1]
 STUDY = ROOT / "results/scaling"
 
 
-def test_the_shipped_config_has_the_committed_cells(tmp_path):
-    shipped = plan_sweep(read_config_file("scaling"), {}, tmp_path)
-    assert [cell.id for cell in Workdir.open(STUDY).cells] == [cell.id for cell in shipped.cells]
+@pytest.mark.parametrize("name", ["scaling", "livenli_newcomers"])
+def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
+    shipped = plan_sweep(read_config_file(name), {}, tmp_path)
+    assert [cell.id for cell in Workdir.open(ROOT / "results" / name).cells] == [cell.id for cell in shipped.cells]
 
 
-def test_scores_are_ids_and_numbers():
-    scores = Results.read(Workdir.open(STUDY)).scores
+@pytest.mark.parametrize("study", sorted(path.parent.name for path in ROOT.glob("results/*/scores.csv")))
+def test_scores_are_ids_and_numbers(study):
+    scores = Results.read(Workdir.open(ROOT / "results" / study)).scores
     assert set(scores.select_dtypes(exclude="number")) == set(item_scores.KEYS)
-    assert scores["item"].str.fullmatch(r"\d+[a-z]?").all()
+    assert scores["item"].str.fullmatch(r"((train|dev|test)/)?\d+[a-z]?").all()
 
 
 @pytest.mark.full
@@ -40,6 +42,15 @@ def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
     assert len(rows) >= 3
     for row in rows.itertuples():
         assert f"{row.difference:+.3f} [{row.low:+.3f}, {row.high:+.3f}]" in page
+
+
+@pytest.mark.full
+def test_the_docs_quote_the_crowds_intervals_as_the_scores_give_them():
+    studies = [Results.read(Workdir.open(ROOT / "results" / name)) for name in ("livenli", "livenli_newcomers")]
+    found = pd.concat(map(compare, studies)).query("annotator == 'all'")
+    section = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-").split("## A crowd")[1]
+    quoted = set(re.findall(r"\S+ \[[-+.\d]+, [-+.\d]+\]", section))
+    assert quoted and quoted <= {f"{r.difference:+.3f} [{r.low:+.3f}, {r.high:+.3f}]" for r in found.itertuples()}
 
 
 def test_the_docs_quote_the_rivals_intervals_as_their_table_has_them():
