@@ -1,4 +1,4 @@
-"""Spearman's correlation of `influence` with retraining: `python -m tests.study.retraining [LEARNING_RATE]`.
+"""Spearman's correlation of `influence` with retraining: `python -m tests.study.retraining LEARNING_RATE SEED...`.
 
 A nano model learns 64 annotations of `demo`, and again without each one, and with each one twice. The other
 annotations keep their steps.
@@ -24,8 +24,8 @@ from capo_jax.study.use.trained import TrainedCell
 SETTINGS = {"model.name": "llama-nano", "methods": ("sft",), "data.annotators": ("Ann1",), "data.max_items": 64}
 
 
-def correlations(folder, learning_rate=3e-3):
-    settings = SETTINGS | {"sft.epochs": 8, "sft.learning_rate": learning_rate, "seed": 1, "wandb.mode": "disabled"}
+def correlations(folder, learning_rate, seed):
+    settings = SETTINGS | {"sft.epochs": 8, "sft.learning_rate": learning_rate, "seed": seed, "wandb.mode": "disabled"}
     capo_jax.run(capo_jax.load_config("smoke", settings), folder)
     trained = TrainedCell(folder)
     setup, inspection = trained.experiment, Inspection(trained, "Ann1", "sft")
@@ -70,4 +70,6 @@ def correlations(folder, learning_rate=3e-3):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(correlations(pathlib.Path(scratch), *map(float, sys.argv[1:])).round(2))
+        rate, *seeds = sys.argv[1:]
+        tables = {seed: correlations(pathlib.Path(scratch, seed), float(rate), int(seed)) for seed in seeds}
+    print(pd.concat(tables, axis=1).round(2))

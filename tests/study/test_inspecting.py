@@ -199,10 +199,10 @@ def test_changes_are_those_of_refitting_a_ridge_regression():
 
 
 @pytest.mark.full
-def test_influence_agrees_with_really_retraining(tmp_path):
-    found = retraining.correlations(tmp_path)
+def test_dropping_agrees_with_really_retraining(tmp_path):
+    found = retraining.correlations(tmp_path, learning_rate=1e-3, seed=0)
     print(found)
-    assert (found.loc[["likelihood", "label"]] > 0.5).all(axis=None)
+    assert (found.loc[["label", "margin"], "drop"] > 0.5).all()
 
 
 def alternatives_of(source):
