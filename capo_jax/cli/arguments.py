@@ -9,6 +9,7 @@ from typing import Any
 from capo_jax import __version__
 
 _OVERRIDE = "--config."
+_PARTS = ("biases", "influence", "alternatives")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -25,7 +26,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if not equals and value.startswith("--"):
             parser.error(f"{word} needs a value, as in {word}=VALUE")
         overrides[key] = value
-    args = parser.parse_args(plain)
+    args, rest = parser.parse_known_args(plain)
+    if rest and rest[0] in _PARTS and getattr(args, "part", "") is None:
+        args.part = rest.pop(0)  # Before Python 3.12, argparse misses an optional positional that follows a flag.
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if overrides and "config" not in args:
         parser.error(f"this command takes no {_OVERRIDE}{next(iter(overrides))}")
     args.overrides = overrides
@@ -255,7 +260,7 @@ def _add_models(commands: Any) -> None:
     about = "what an annotator's model has learnt"
     shared = "workdir", "--method", "--cell", "--json"
     inspect = _command(commands, "inspect", "inspection:inspect", about, *shared, models=True)
-    inspect.add_argument("part", nargs="?", choices=("biases", "influence", "alternatives"), help="default: all three")
+    inspect.add_argument("part", nargs="?", choices=_PARTS, help="default: all three")
     inspect.add_argument("--annotator", required=True)
     inspect.add_argument("--out", help="the page to write (default: inspect-ANNOTATOR.html, or none with --json)")
     of_influence = inspect.add_argument_group("the question for influence")

@@ -128,7 +128,7 @@ def _influence(found: Record, annotator: str) -> Section:
         "behaviour, and may be mislabelled."
     )
     rows = [
-        [f"{own['change']:+.2g}", own["item"], "\n".join(own["inputs"].values()), own["label"], own["explanation"]]
+        [f"{own['change']:+#.2g}", own["item"], "\n".join(own["inputs"].values()), own["label"], own["explanation"]]
         for own in found["annotations"][:_RANKED]
     ]
     header = "change", "item", "inputs", "label", "explanation"

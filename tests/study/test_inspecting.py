@@ -11,6 +11,7 @@ import scipy.stats
 
 import capo_jax
 from capo_jax import cli, storage
+from capo_jax.cli import arguments
 from capo_jax.data import packing
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
@@ -49,6 +50,12 @@ def test_a_planted_cue_is_named_first_beside_the_annotators_own_effect(biased, c
     assert (first["cue"], first["label"]) == ("zebra", "no")
     assert first["effect"] > 0.15
     assert 0 < first["human_low"] < first["association"] < first["human_high"]
+
+
+def test_the_part_may_follow_the_flags():
+    assert arguments.parse(["inspect", "run", "--annotator", "biases", "influence"]).part == "influence"
+    with pytest.raises(SystemExit):
+        arguments.parse(["inspect", "run", "biases", "--annotator", "odd", "influence"])
 
 
 def test_a_faithful_model_is_not_called_amplified_where_each_item_has_one_annotator():
