@@ -1,0 +1,24 @@
+"""Checks the learning rates of Pythia's recipe at 14M and 160M, on dev alone. At 160M only Ann1 is trained.
+
+The rule was written before any of it ran.
+
+1. At each size SFT takes the rate with the lowest dev NLL, and then so does the control.
+2. CAPO keeps the rate chosen at 31M, unless another's gain in `attribution` over `sft_matched` lies above the 95%
+   interval of that one's gain, and it is not detectably worse than `sft_matched` in `energy_score`.
+3. A size that was not checked takes the rates of the checked one that is nearest in log size.
+"""
+
+from ml_collections import ConfigDict
+
+from capo_jax import axis, grid, load_config
+
+SMALL = {"model.name": "EleutherAI/pythia-14m"}
+LARGE = {"model.name": "EleutherAI/pythia-160m", "data.annotators": ("Ann1",)}
+
+
+def get_config() -> ConfigDict:
+    return load_config("pythia_recipe", {"capo.loss": "softmax"})
+
+
+def get_sweep() -> list[dict]:
+    return grid([SMALL, LARGE], [{"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4, 1.5e-3]))
