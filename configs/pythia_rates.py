@@ -21,4 +21,12 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    return grid([SMALL, LARGE], [{"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4, 1.5e-3]))
+    sft = grid([SMALL, LARGE], [{"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4, 1.5e-3]))
+    beyond_the_edge = LARGE | {"methods": ("sft",), "sft.learning_rate": 8e-5}
+    return [*sft, beyond_the_edge, *_after_sft(SMALL)]
+
+
+def _after_sft(size: dict) -> list[dict]:
+    controls = grid([{"methods": ("sft_continued",)}], axis("sft_continued.learning_rate", [3e-5, 1e-4]))
+    preferences = grid([{"methods": ("sft_matched", "capo")}], axis("capo.learning_rate", [1e-5, 3e-5, 1e-4]))
+    return grid([size], controls + preferences)
