@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -37,8 +38,15 @@ def assert_same_results(workdir, expected):
 
 def test_two_processes_with_more_devices_than_rows_match_one(finished_run, tmp_path):
     expected, arguments, _ = finished_run
-    with two_hosts(*arguments, "--workdir", tmp_path, "--config.mesh.fsdp=4") as processes:
-        leader, other = map(support.finish, processes)
+
+    def run():
+        with two_hosts(*arguments, "--workdir", tmp_path, "--config.mesh.fsdp=4") as processes:
+            return [support.finish(process, timeout=240) for process in processes]
+
+    try:
+        leader, other = run()
+    except subprocess.TimeoutExpired:  # Gloo can stall. docs/hardware.md tells users to resume, and so does this.
+        leader, other = run()
     assert_same_results(tmp_path, expected)
     assert ("attribution" in leader.stdout, "attribution" in other.stdout) == (True, False)
     assert ("Loading" in leader.stderr, "Loading" in other.stderr) == (True, False)
