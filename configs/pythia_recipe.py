@@ -24,7 +24,7 @@ PREFERENCES = [
     {"capo.learning_rate": 1e-4, "capo.nll_weight": 4.0},
     {"capo.learning_rate": 1e-4, "capo.nll_weight": 4.0, "capo.contrast": "same_label"},
     {"capo.learning_rate": 1e-4, "capo.nll_weight": 16.0},
-    STARTS[1],  # Only reported. The starts tie in the first step, and which wins changes with the CPU.
+    STARTS[1],  # Only reported. The starts tie in the first step, and which wins differs between runs.
 ]
 
 

@@ -28,7 +28,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         overrides[key] = value
     args, rest = parser.parse_known_args(plain)
     if rest and rest[0] in _PARTS and getattr(args, "part", "") is None:
-        args.part = rest.pop(0)  # Before Python 3.12, argparse misses an optional positional that follows a flag.
+        args.part = rest.pop(0)  # Python 3.11's argparse misses an optional positional that follows a flag.
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if overrides and "config" not in args:
