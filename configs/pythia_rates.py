@@ -26,11 +26,13 @@ def get_config() -> ConfigDict:
 def get_sweep() -> list[dict]:
     sft = grid([SMALL, LARGE], [{"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4, 1.5e-3]))
     beyond_the_edge = LARGE | {"methods": ("sft",), "sft.learning_rate": 8e-5}
+    small, large = _after_sft(SMALL, control=3e-5), _after_sft(LARGE | {"sft.learning_rate": 2e-4}, control=3e-5)
     midway = grid([MIDDLE | {"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4]))
-    return [*sft, beyond_the_edge, *_after_sft(SMALL), *_after_sft(LARGE | {"sft.learning_rate": 2e-4}), *midway]
+    return [*sft, beyond_the_edge, *small, *large, *midway]
 
 
-def _after_sft(size: dict) -> list[dict]:
+def _after_sft(size: dict, control: float) -> list[dict]:
+    """CAPO is compared with the `control` rate that the first step chose."""
     controls = grid([{"methods": ("sft_continued",)}], axis("sft_continued.learning_rate", [3e-5, 1e-4]))
-    preferences = grid([{"methods": ("sft_matched", "capo")}], axis("capo.learning_rate", [1e-5, 3e-5, 1e-4]))
-    return grid([size], controls + preferences)
+    compared = {"methods": ("sft_matched", "capo"), "sft_continued.learning_rate": control}
+    return grid([size], controls + grid([compared], axis("capo.learning_rate", [1e-5, 3e-5, 1e-4])))
