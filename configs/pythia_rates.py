@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
 def get_sweep() -> list[dict]:
     sft = grid([SMALL, LARGE], [{"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4, 1.5e-3]))
     beyond_the_edge = LARGE | {"methods": ("sft",), "sft.learning_rate": 8e-5}
-    small, large = _after_sft(SMALL, control=3e-5), _after_sft(LARGE | {"sft.learning_rate": 2e-4}, control=3e-5)
+    small, large = _after_sft(SMALL, control=3e-5), _after_sft(LARGE | {"sft.learning_rate": 2e-4}, control=1e-4)
     midway = grid([MIDDLE | {"methods": ("sft",)}], axis("sft.learning_rate", [2e-4, 5e-4]))
     return [*sft, beyond_the_edge, *small, *large, *midway]
 
