@@ -30,9 +30,17 @@ from capo_jax.training import hosts, meshes
 
 SCORES_FILE = "scores.json"
 
+_CURVES = Reads("eval.temperatures", "eval.curves")
+
 
 def validate(config: ConfigDict) -> None:
     validation.validate(config, METHODS)
+    if config.eval.curves and not config.eval.temperatures:
+        raise CapoError("eval.curves is set, so eval.temperatures must give the points of the curves.")
+    tempering = [name for name in config.methods if METHODS[name].tempers]
+    if others := [name for name in config.eval.curves if name not in tempering]:
+        possible = ", ".join(tempering) or "none"
+        raise CapoError(f"eval.curves names {listed(others)}. Of the run's methods, these can have one: {possible}.")
 
 
 class Experiment(Setup):
@@ -94,9 +102,9 @@ class Experiment(Setup):
 
     @functools.cached_property
     def curves(self) -> list[tuple[float, Method]]:
-        """Each method at each of `eval.temperatures`."""
-        temperatures = self.config.eval.temperatures
-        tempered: list[Any] = [method for method in self.methods if method.tempers and temperatures]
+        """Each method of `eval.curves`, or else every method, at each of `eval.temperatures`."""
+        temperatures, wanted = self.config.eval.temperatures, self.config.eval.curves or self.config.methods
+        tempered: list[Any] = [m for m in self.methods if m.tempers and temperatures and m.name in wanted]
         return [point for method in tempered for point in along_temperatures(method, temperatures).items()]
 
     @functools.cached_property
@@ -118,7 +126,7 @@ class Experiment(Setup):
             "labels": [stage.key for stage in stages if stage.kind == "label"],
             "scored": [self.label_evaluator(split).digest for split in self.config.eval.splits],
         }
-        extra = registry.hashes("metric", self.config.eval.metrics) | Reads("eval.temperatures")(self.config)
+        extra = registry.hashes("metric", self.config.eval.metrics) | _CURVES(self.config)
         if len(self.whole_corpus.annotators) > crowds.LINEUP:
             extra["lineup"] = crowds.LINEUP
         if self.skipped:  # They may have no prediction, but their own text is scored.

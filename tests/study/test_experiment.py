@@ -8,7 +8,7 @@ import pytest
 from capo_jax import load_config, run
 from capo_jax.errors import CapoError
 from capo_jax.models.architecture import Architecture
-from capo_jax.study.experiment import Experiment
+from capo_jax.study.experiment import Experiment, validate
 from capo_jax.study.methods.table import METHODS as TABLE
 from capo_jax.study.settings import config as configs
 from capo_jax.training import costs
@@ -48,6 +48,27 @@ def experiment(**settings):
 def test_a_setting_redoes_just_the_stages_that_read_it(settings, redone):
     before = {stage.key for stage in experiment().stages()}
     assert {stage.name for stage in experiment(**settings).stages() if stage.key not in before} == redone
+
+
+def test_curves_are_decoded_only_for_the_methods_that_are_named():
+    every, one = (experiment(**{"eval.temperatures": 0.5, "eval.curves": names}) for names in ((), "capo"))
+    assert [(temperature, method.name) for temperature, method in one.curves] == [(0.5, "capo"), (1, "capo")]
+    plain, few, many = ({stage.key for stage in own.stages()[:-1]} for own in (experiment(), one, every))
+    assert plain < few < many
+    assert one.score_stage.key != every.score_stage.key
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"eval.curves": "capo"}, "eval.temperatures must give the points"),
+        ({"eval.curves": "sft_matched", "eval.temperatures": 0.5}, "names sft_matched.*can have one: capo"),
+        ({"eval.curves": ("sft", "capo"), "eval.temperatures": 0.5}, r"names sft\. "),
+    ],
+)
+def test_a_curve_that_cannot_be_drawn_is_refused(settings, message):
+    with pytest.raises(CapoError, match=message):
+        validate(load_config("smoke", {"methods": ("sft_matched", "capo"), **settings}))
 
 
 def test_a_new_key_or_architecture_field_at_its_default_renames_no_stage(monkeypatch):

@@ -22,6 +22,7 @@ _NOT_TUNED = {
     "eval.encoder",
     "eval.metrics",
     "eval.temperatures",
+    "eval.curves",
 }
 
 

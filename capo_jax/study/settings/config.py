@@ -103,6 +103,7 @@ DEFAULTS: Settings = {
     "eval.samples": 4,
     "eval.temperature": 1.0,
     "eval.temperatures": (),
+    "eval.curves": (),
     "eval.encoder": "",
     "eval.metrics": (),
     "eval.rows_per_device": 2,
