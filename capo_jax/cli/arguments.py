@@ -144,7 +144,11 @@ def _add_hardware(commands: Any) -> None:
     plan.add_argument(
         "--memory-gib", type=_positive, help="that JAX may use of a device (default: the topology's, or here)"
     )
-    plan.add_argument("--peak-tflops", type=_positive, help="of a device (default: the topology's, or a TPU v5e's)")
+    plan.add_argument(
+        "--peak-tflops",
+        type=_positive,
+        help="of a device (default: the topology's in the model's dtype, or a TPU v5e's)",
+    )
 
     bench = _command(
         commands, "bench", "bench:bench", "the speed of each stage", "--config", "--cell", "--json", models=True

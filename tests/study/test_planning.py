@@ -9,7 +9,8 @@ import pytest
 
 from capo_jax import cli, load_config
 from capo_jax.errors import CapoError
-from capo_jax.study.compute import planning
+from capo_jax.study.compute import forecast, planning
+from capo_jax.study.compute.gpus import GPUS
 from capo_jax.study.compute.topologies import GIB, find_topologies, peak_flops_of
 from capo_jax.study.settings.config import flatten
 from tests import support
@@ -36,6 +37,23 @@ def test_a_plan_counts_the_published_parameters_and_says_what_to_change(capsys):
     assert whole["bytes_per_device"] > 16 * whole["parameters"] / 4  # Weights, gradient and two moments.
     assert any("lora.rank" in line for line in whole["advice"])
     assert whole["chip_hours"] == pytest.approx(whole["flops"] / (0.3 * 197e12) / 3600)
+
+
+def test_float32_is_priced_at_its_own_peak(capsys):
+    usual, exact = (plan(capsys, {"model.dtype": dtype}) for dtype in ("auto", "float32"))
+    assert exact["chip_hours"] == pytest.approx(6 * usual["chip_hours"])
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_a_gpus_float32_peak_is_what_its_lanes_give(name):
+    gpu = GPUS[name]
+    lanes = {8: 64, 9: 128}[gpu.capability]
+    assert gpu.float32_flops == pytest.approx(2 * lanes * gpu.cores * gpu.clock_ghz * 1e9, rel=0.01)
+
+
+def test_matched_baselines_leave_no_training_uncounted():
+    matched = forecast.dry_experiment(flatten(load_config("smoke", {"methods": ("sft_matched", "capo")})))
+    assert forecast.is_whole(matched)
 
 
 @pytest.mark.parametrize(("name", "chips"), [("v4-8", 4), ("v5litepod-16", 16), ("v5p-32", 16), ("H100-6", 6)])

@@ -46,13 +46,17 @@ def stage_costs(experiment: Experiment, known: dict[str, Cost]) -> Iterator[tupl
                 yield stage.name, stage.key, known[stage.key]
 
 
+def is_whole(experiment: Experiment) -> bool:
+    """Whether all of its training is counted. Matching a baseline trains nothing."""
+    return all(job.cost or job.stages[0].kind == "match" for job in experiment.training)
+
+
 @dataclasses.dataclass(frozen=True)
 class CellForecast:
     """
     Attributes:
         cost: Of the stages that no earlier cell has.
         shared: For each kind of stage that an earlier cell has, that cell.
-        is_whole: Whether all of its training is counted.
     """
 
     cell: Cell
@@ -71,6 +75,5 @@ def forecast(workdir: Workdir) -> list[CellForecast]:
         stages = {key: name for name, key, _ in stage_costs(experiment, known)}
         shared = {name: owners[key] for key, name in stages.items() if owners.setdefault(key, cell.index) != cell.index}
         cost = total([known[key] for key in stages if owners[key] == cell.index])
-        is_whole = all(job.cost for job in experiment.training)
-        forecasts.append(CellForecast(cell, experiment.subject.parameters["total"], cost, shared, is_whole))
+        forecasts.append(CellForecast(cell, experiment.subject.parameters["total"], cost, shared, is_whole(experiment)))
     return forecasts

@@ -91,7 +91,7 @@ def make_plan(
     experiment = experiment_for(settings, is_elsewhere=bool(topology or memory))
     if experiment.subject.is_encoder:
         raise CapoError("A plan is for training a decoder, and this config has only label models.")
-    if not all(job.cost for job in experiment.training):
+    if not forecast.is_whole(experiment):
         log.warning("Label models and their explainers are not counted.")
     backbone = experiment.backbone
     if topology:
@@ -106,7 +106,8 @@ def make_plan(
     too_large = {name for name, (size, accepted) in measured.items() if size > available or not accepted}
 
     cost = forecast.total(list({key: cost for _, key, cost in forecast.stage_costs(experiment, {})}.values()))
-    peak_flops = peak_flops or (topology.chip if topology else CHIPS["v5e"]).peak_flops
+    chip = topology.chip if topology else CHIPS["v5e"]
+    peak_flops = peak_flops or (chip.float32_flops if settings["model.dtype"] == "float32" else chip.peak_flops)
     decoding = programs.get("decoding")
     return {
         "model": settings["model.name"],

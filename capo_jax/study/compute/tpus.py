@@ -27,6 +27,10 @@ class Tpu:
     gcloud_name: str
 
     @property
+    def float32_flops(self) -> float:
+        return self.peak_flops / 6  # A product in float32 takes six passes in bfloat16.
+
+    @property
     def slices(self) -> dict[int, str]:
         """Their shapes, by their chips."""
         return {math.prod(map(int, shape.split("x"))): shape for shape in self.shapes}
