@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 STUDY = ROOT / "results/scaling"
 
 
-@pytest.mark.parametrize("name", ["scaling", "pythia_recipe", "livenli_newcomers"])
+@pytest.mark.parametrize("name", ["scaling", "pythia_recipe", "pythia_rates", "livenli_newcomers"])
 def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
     shipped = plan_sweep(read_config_file(name), {}, tmp_path)
     assert [cell.id for cell in Workdir.open(ROOT / "results" / name).cells] == [cell.id for cell in shipped.cells]
@@ -46,14 +46,15 @@ def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("heading", "names"), [("A recipe for Pythia", ["pythia_recipe"]), ("A crowd", ["livenli", "livenli_newcomers"])]
+    ("heading", "names"),
+    [("A recipe for Pythia", ["pythia_recipe", "pythia_rates"]), ("A crowd", ["livenli", "livenli_newcomers"])],
 )
 def test_a_section_quotes_its_intervals_as_the_scores_give_them(heading, names):
     studies = [Results.read(Workdir.open(ROOT / "results" / name)) for name in names]
     found = pd.concat(map(compare, studies)).query("annotator == 'all'")
     page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
     section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    quoted = set(re.findall(r"\S+ \[[-+.\d]+, [-+.\d]+\]", section))
+    quoted = set(re.findall(r"[-+.\d]+ \[[-+.\d]+, [-+.\d]+\]", section))
     assert quoted and quoted <= {f"{r.difference:+.3f} [{r.low:+.3f}, {r.high:+.3f}]" for r in found.itertuples()}
 
 
