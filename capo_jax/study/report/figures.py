@@ -203,7 +203,7 @@ def temperatures(findings: Findings) -> Figure:
             _draw(axes, nlls, attributions, color=_colour(findings, method), marker="o", label=method)
             for temperature, nll, attribution in points if METHODS[method].controls or len(own) == 1 else ():
                 style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(findings, method)}
-                axes.annotate(f"T={temperature:g}", (nll, attribution.estimate), (4, 4), **style)
+                axes.annotate(f"T={temperature:g}", (nll, attribution.estimate), (4, -9), **style)
         for method in (name for name in findings.answering if METHODS[name].matches and name not in own):
             point = (rung.interval(metric, method).estimate for metric in ("nll", "attribution"))
             axes.plot(*point, "o", color=_colour(findings, method), markersize=8, markerfacecolor="none", label=method)
