@@ -10,7 +10,7 @@ import capo_jax
 from capo_jax import storage
 from tests.study.store.lab import by_cell, capo, pooled, published, seeds, status
 
-STUDY = pathlib.Path(__file__).parents[3] / "results/scaling"
+RELEASED = pathlib.Path(__file__).parents[2] / "release/0.1.0/sweep.tar.xz"
 
 
 def stages(workdir):
@@ -38,15 +38,17 @@ def test_another_config_joins_a_finished_sweep(lab):
     assert "majority" in {row["method"] for row in by_cell(lab.work)[2]}
 
 
-def test_another_config_joins_a_study_that_has_only_its_results(lab):
-    shutil.copytree(STUDY, lab.work, ignore=shutil.ignore_patterns("report"))
+def test_another_config_joins_a_released_study_that_has_only_its_results(lab, tmp_path):
+    shutil.unpack_archive(RELEASED, tmp_path / "released", filter="data")
+    study = tmp_path / "released/sweep/out"
+    shutil.copytree(study, lab.work, ignore=shutil.ignore_patterns("cells", "stages"))
     lab.run()
     for name in ("results.csv", "scores.csv"):
-        now, committed = by_cell(lab.work, name), by_cell(STUDY, name)
+        now, committed = by_cell(lab.work, name), by_cell(study, name)
         assert {cell: now.get(cell) for cell in committed} == committed
         assert len(now) == len(committed) + 1
     kept = json.loads((lab.work / "receipt.json").read_text())["cells"][:-1]
-    assert kept == json.loads((STUDY / "receipt.json").read_text())["cells"]
+    assert kept == json.loads((study / "receipt.json").read_text())["cells"]
 
 
 @pytest.mark.parametrize("first", ["run", "sweep"])
