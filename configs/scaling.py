@@ -1,7 +1,7 @@
-"""The study in docs/results.md: what CAPO adds to SFT on VariErrNLI, at three small sizes.
+"""What CAPO adds to SFT on VariErrNLI with the default settings, on three small models.
 
-The primary comparison was fixed before any test figure was read: `attribution`, capo minus sft_continued, over all
-annotators on test, with `nll` as its cost. All else is exploratory.
+The primary comparison is `attribution`, capo minus sft_continued, over all annotators on test, with `nll` as its cost.
+No baseline at equal cost runs, so this cannot tell CAPO from a lower temperature. `pythia` can.
 """
 
 from ml_collections import ConfigDict

@@ -10,17 +10,19 @@ import pytest
 
 from capo_jax import cli
 from capo_jax.evaluation import item_scores
+from capo_jax.study.report import gains
 from capo_jax.study.report.comparisons import compare
+from capo_jax.study.report.ladders import Findings
 from capo_jax.study.run.sweeps import plan_sweep
 from capo_jax.study.settings.config import read_config_file
 from capo_jax.study.store.results import Results
 from capo_jax.study.store.workdir import Workdir
 
 ROOT = pathlib.Path(__file__).parents[1]
-STUDY = ROOT / "results/scaling"
+STUDY = ROOT / "results/pythia"
 
 
-@pytest.mark.parametrize("name", ["scaling", "pythia_recipe", "pythia_rates", "livenli_newcomers"])
+@pytest.mark.parametrize("name", ["pythia", "pythia_recipe", "pythia_rates", "livenli_newcomers"])
 def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
     shipped = plan_sweep(read_config_file(name), {}, tmp_path)
     assert [cell.id for cell in Workdir.open(ROOT / "results" / name).cells] == [cell.id for cell in shipped.cells]
@@ -33,29 +35,37 @@ def test_scores_are_ids_and_numbers(study):
     assert scores["item"].str.fullmatch(r"((train|dev|test)/)?\d+[a-z]?").all()
 
 
-@pytest.mark.full
-def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
-    found = compare(Results.read(Workdir.open(STUDY)))
-    primary = found.query("method == 'capo' and baseline == 'sft_continued' and annotator == 'all'")
-    rows = primary[primary.metric.isin(["attribution", "nll", "label_accuracy"])]
-    page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
-    assert len(rows) >= 3
-    for row in rows.itertuples():
-        assert f"{row.difference:+.3f} [{row.low:+.3f}, {row.high:+.3f}]" in page
+def test_each_cell_of_the_study_names_a_clean_commit():
+    finished = [cell for cell in Workdir.open(STUDY).cells if cell.fingerprints]
+    assert finished and all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in finished)
+
+
+def intervals(name):
+    """Its paired differences over all annotators, and the trends of its ladders."""
+    results = Results.read(Workdir.open(ROOT / "results" / name))
+    rows = compare(results).query("annotator == 'all'").rename(columns={"difference": "estimate"}).to_dict("records")
+    if name == STUDY.name:
+        for findings in (Findings(results, dataset) for dataset in results.totals.dataset.unique()):
+            rows += [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
+    return {"{estimate:+.3f} [{low:+.3f}, {high:+.3f}]".format(**row) for row in rows}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("heading", "names"),
-    [("A recipe for Pythia", ["pythia_recipe", "pythia_rates"]), ("A crowd", ["livenli", "livenli_newcomers"])],
+    ("path", "heading", "names"),
+    [
+        ("README.md", "## What to expect", ["pythia"]),
+        ("docs/results.md", "# Results", ["pythia"]),
+        ("docs/results.md", "## The scaling study", ["pythia"]),
+        ("docs/results.md", "## A recipe for Pythia", ["pythia_recipe", "pythia_rates"]),
+        ("docs/results.md", "## A crowd", ["livenli", "livenli_newcomers"]),
+    ],
 )
-def test_a_section_quotes_its_intervals_as_the_scores_give_them(heading, names):
-    studies = [Results.read(Workdir.open(ROOT / "results" / name)) for name in names]
-    found = pd.concat(map(compare, studies)).query("annotator == 'all'")
-    page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
-    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def test_a_section_quotes_its_intervals_as_the_scores_give_them(path, heading, names):
+    page = (ROOT / path).read_text().replace("\N{MINUS SIGN}", "-")
+    section = page.split(f"{heading}\n")[1].split("\n## ")[0]
     quoted = set(re.findall(r"[-+.\d]+ \[[-+.\d]+, [-+.\d]+\]", section))
-    assert quoted and quoted <= {f"{r.difference:+.3f} [{r.low:+.3f}, {r.high:+.3f}]" for r in found.itertuples()}
+    assert quoted and quoted <= set().union(*map(intervals, names))
 
 
 def test_the_docs_quote_the_rivals_intervals_as_their_table_has_them():
@@ -66,20 +76,13 @@ def test_the_docs_quote_the_rivals_intervals_as_their_table_has_them():
 
 
 @pytest.mark.full
-def test_the_report_tabulates_the_committed_comparisons_and_draws_the_committed_figures(tmp_path):
-    """Pixels depend on fonts and libraries, so the numbers are compared, in the table beside the figure."""
-    study = shutil.copytree(STUDY, tmp_path / "study", ignore=shutil.ignore_patterns("report", "comparisons.csv"))
+def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(tmp_path):
+    """Pixels depend on fonts and libraries, so the numbers are compared, in the tables beside the figures."""
+    study = shutil.copytree(STUDY, tmp_path / "study", ignore=shutil.ignore_patterns("report"))
     assert cli.main(["report", str(study)]) == 0
-    committed = pd.read_csv(STUDY / "comparisons.csv").query(
-        "method == 'capo' and baseline in ('sft', 'sft_continued') and annotator == 'all'"
-    )
-    committed["comparison"] = "capo - " + committed.baseline
-    both = pd.read_csv(study / "report/tables/gains.csv").merge(committed, on=["model", "comparison", "metric"])
-    assert both.metric.isin(["attribution", "nll"]).sum() == 12  # For three models and two baselines.
-    assert both[["estimate", "low_x", "high_x"]].to_numpy() == pytest.approx(
-        both[["difference", "low_y", "high_y"]].to_numpy(), abs=1e-4
-    )
-    names = [path.name for path in STUDY.glob("report/figures/*.png")]
-    assert "gains.png" in names
-    for name in names:
-        assert matplotlib.image.imread(study / "report/figures" / name)[..., :3].std() > 0.01  # Not blank.
+    tables, figures = ([*STUDY.glob(f"report/{pattern}")] for pattern in ("tables/*.csv", "figures/*.png"))
+    assert tables and figures
+    for path in tables:
+        pd.testing.assert_frame_equal(pd.read_csv(study / path.relative_to(STUDY)), pd.read_csv(path), atol=1e-4)
+    for path in figures:
+        assert matplotlib.image.imread(study / path.relative_to(STUDY))[..., :3].std() > 0.01  # Not blank.

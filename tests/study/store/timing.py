@@ -13,7 +13,7 @@ from capo_jax.study.run import publishing
 from capo_jax.study.store.results import Results
 from capo_jax.study.store.workdir import Workdir
 
-STUDY = pathlib.Path(__file__).parents[3] / "results/scaling"
+STUDY = pathlib.Path(__file__).parents[3] / "results/pythia"
 
 
 def rows(frame):
