@@ -1,5 +1,6 @@
 """The committed study belongs to the shipped config, holds no text of the data, and is what the docs quote."""
 
+import functools
 import pathlib
 import re
 import shutil
@@ -10,9 +11,7 @@ import pytest
 
 from capo_jax import cli
 from capo_jax.evaluation import item_scores
-from capo_jax.study.report import gains
 from capo_jax.study.report.comparisons import compare
-from capo_jax.study.report.ladders import Findings
 from capo_jax.study.run.sweeps import plan_sweep
 from capo_jax.study.settings.config import read_config_file
 from capo_jax.study.store.results import Results
@@ -40,14 +39,30 @@ def test_each_cell_of_the_study_names_a_clean_commit():
     assert finished and all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in finished)
 
 
+@functools.cache
+def differences(name):
+    found = compare(Results.read(Workdir.open(ROOT / "results" / name)))
+    return found.query("annotator == 'all'").rename(columns={"difference": "estimate"})
+
+
+def written(table):
+    return {f"{row.estimate:+.3f} [{row.low:+.3f}, {row.high:+.3f}]" for row in table.itertuples()}
+
+
 def intervals(name):
-    """Its paired differences over all annotators, and the trends of its ladders."""
-    results = Results.read(Workdir.open(ROOT / "results" / name))
-    rows = compare(results).query("annotator == 'all'").rename(columns={"difference": "estimate"}).to_dict("records")
-    if name == STUDY.name:
-        for findings in (Findings(results, dataset) for dataset in results.totals.dataset.unique()):
-            rows += [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
-    return {"{estimate:+.3f} [{low:+.3f}, {high:+.3f}]".format(**row) for row in rows}
+    """Its paired differences over all annotators, and any trends in its committed report."""
+    fits = (ROOT / "results" / name).glob("report/tables/fits*.csv")
+    return written(pd.concat([differences(name), *map(pd.read_csv, fits)]))
+
+
+@pytest.mark.full
+def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
+    primary = differences(STUDY.name).query("method == 'capo' and baseline == 'sft_matched'")
+    rows = primary[primary.metric.isin(["attribution", "energy_score", "identification"])]
+    page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
+    assert len(rows) >= 3
+    for interval in written(rows):
+        assert interval in page
 
 
 @pytest.mark.full
@@ -84,5 +99,13 @@ def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(t
     assert tables and figures
     for path in tables:
         pd.testing.assert_frame_equal(pd.read_csv(study / path.relative_to(STUDY)), pd.read_csv(path), atol=1e-4)
+    gains = pd.concat(map(pd.read_csv, study.glob("report/tables/gains*.csv")))
+    compared = differences(STUDY.name).assign(comparison=lambda rows: rows.method + " - " + rows.baseline)
+    keys = ["model", "comparison", "metric"]
+    ours, theirs = (
+        table.sort_values([*keys, "estimate"])[["estimate", "low", "high"]].to_numpy()
+        for table in (gains, compared.merge(gains[keys].drop_duplicates()))
+    )
+    assert ours == pytest.approx(theirs, abs=1e-4)
     for path in figures:
         assert matplotlib.image.imread(study / path.relative_to(STUDY))[..., :3].std() > 0.01  # Not blank.
