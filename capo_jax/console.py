@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import datetime
+import functools
 import json
 import logging
 import math
@@ -36,6 +37,11 @@ def show_logs() -> None:
     log.handlers = [_Handler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def plain(text: str) -> str:

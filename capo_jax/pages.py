@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import dataclasses
-import functools
 import io
 import math
 import re
@@ -17,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from capo_jax import fonts
-from capo_jax.console import log
+from capo_jax.console import warn_once
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#6a3d9a", "#8c6d31", "#b5bd00")
@@ -35,8 +34,6 @@ _STYLE: dict[Any, Any] = {
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"} | {c: f"\\{c}" for c in "&%$#_{}"}
-
-_warn_once = functools.cache(log.warning)
 
 
 @dataclasses.dataclass
@@ -119,7 +116,7 @@ def render(figure: Figure, file_format: str = "png") -> bytes:
     content, metadata = io.BytesIO(), {"CreationDate": None} if file_format == "pdf" else None
     with warnings.catch_warnings():
         if advice := fonts.cover(figure):
-            _warn_once(advice)
+            warn_once(advice)
             warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         figure.savefig(content, format=file_format, dpi=130, metadata=metadata)
     figure.set_layout_engine("none")  # The layout is now known, and is slow to find again.

@@ -18,7 +18,7 @@ os.environ |= {
 
 import pytest  # noqa: E402
 
-from capo_jax.console import log  # noqa: E402
+from capo_jax.console import log, warn_once  # noqa: E402
 from capo_jax.data import demo  # noqa: E402
 from capo_jax.models.tokenizer import train_tokenizer  # noqa: E402
 from tests import support  # noqa: E402
@@ -64,6 +64,7 @@ def public_data():
 
 @pytest.fixture(autouse=True)
 def _logs_reach_caplog():
-    """`cli.main` gives the logger a handler of its own."""
+    """`cli.main` gives the logger a handler of its own, and some warnings come once in a process."""
     yield
+    warn_once.cache_clear()
     log.handlers, log.propagate = [], True

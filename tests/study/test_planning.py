@@ -39,6 +39,18 @@ def test_a_plan_counts_the_published_parameters_and_says_what_to_change(capsys):
     assert whole["chip_hours"] == pytest.approx(whole["flops"] / (0.3 * 197e12) / 3600)
 
 
+def test_a_model_that_the_hub_refuses_is_planned_as_its_preset_with_one_warning(caplog, monkeypatch):
+    def refuse(*_):
+        raise CapoError("The hub refused access.")
+
+    monkeypatch.setattr(forecast, "find_source", refuse)
+    settings = flatten(load_config("smoke", {"model.name": "EleutherAI/pythia-12b"}))
+    topology = planning.smallest_fitting(settings, find_topologies("h100"))
+    found = planning.make_plan(settings, None, 0.3, topology.chip.memory, None)
+    assert (found["model"], found["parameters"]) == ("EleutherAI/pythia-12b", 11_846_072_320)
+    assert sum("refused access. Counting with the preset pythia-12b" in line for line in caplog.messages) == 1
+
+
 def test_float32_is_priced_at_its_own_peak(capsys):
     usual, exact = (plan(capsys, {"model.dtype": dtype}) for dtype in ("auto", "float32"))
     assert exact["chip_hours"] == pytest.approx(6 * usual["chip_hours"])

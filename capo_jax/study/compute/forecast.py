@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from capo_jax.console import log
+from capo_jax.console import warn_once
 from capo_jax.errors import CapoError
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods.backbone import find_source, presets
@@ -31,7 +31,7 @@ def dry_experiment(settings: Settings) -> Experiment:
         if name not in presets().SHAPES:
             raise
         stand_in = presets().SHAPES[name]
-        log.warning("%s Counting with the preset %s, so tokens are approximate.", error, stand_in)
+        warn_once(f"{error} Counting with the preset {stand_in}, so tokens are approximate.")
         settings = settings | {"model.name": stand_in, "model.revision": "", "model.chat_template": False}
     return Experiment(make_config(settings), dry=True)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from etils import epath
 
 from capo_jax import leases, storage
-from capo_jax.console import log
+from capo_jax.console import log, warn_once
 from capo_jax.errors import CapoError, Damaged
 from capo_jax.storage import Record
 from capo_jax.study.settings.config import DEFAULTS, Settings, flatten, make_config, result_settings
@@ -211,13 +211,8 @@ def _read_list(root: epath.Path) -> Record | None:
         cause = f"{path} is {'missing' if content is None else 'damaged'}"
         if not (copy := read_index(root)["list"]):
             raise _lost_list(root, f"{cause}, and it alone says which cell is which in results.csv.") from error
-    _warn_once(f"{cause}. Until it is next written, the copy in {INDEX_FILE} is used.")
+    warn_once(f"{cause}. Until it is next written, the copy in {INDEX_FILE} is used.")
     return storage.parse_stored(copy.encode(), root / INDEX_FILE, "name", "cells")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 def _lost_list(root: epath.Path, cause: str) -> Damaged:
