@@ -18,10 +18,10 @@ from capo_jax.study.store.results import Results
 from capo_jax.study.store.workdir import Workdir
 
 ROOT = pathlib.Path(__file__).parents[1]
-STUDY = ROOT / "results/pythia"
+STUDIES = ["pythia", "smollm"]
 
 
-@pytest.mark.parametrize("name", ["pythia", "pythia_recipe", "pythia_rates", "livenli_newcomers"])
+@pytest.mark.parametrize("name", [*STUDIES, "pythia_recipe", "pythia_rates", "livenli_newcomers"])
 def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
     shipped = plan_sweep(read_config_file(name), {}, tmp_path)
     assert [cell.id for cell in Workdir.open(ROOT / "results" / name).cells] == [cell.id for cell in shipped.cells]
@@ -34,8 +34,9 @@ def test_scores_are_ids_and_numbers(study):
     assert scores["item"].str.fullmatch(r"((train|dev|test)/)?\d+[a-z]?").all()
 
 
-def test_each_cell_of_the_study_names_a_clean_commit():
-    finished = [cell for cell in Workdir.open(STUDY).cells if cell.fingerprints]
+@pytest.mark.parametrize("name", STUDIES)
+def test_each_cell_of_the_study_names_a_clean_commit(name):
+    finished = [cell for cell in Workdir.open(ROOT / "results" / name).cells if cell.fingerprints]
     assert finished and all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in finished)
 
 
@@ -56,8 +57,9 @@ def intervals(name):
 
 
 @pytest.mark.full
-def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
-    primary = differences(STUDY.name).query("method == 'capo' and baseline == 'sft_matched'")
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it(name):
+    primary = differences(name).query("method == 'capo' and baseline == 'sft_matched'")
     rows = primary[primary.metric.isin(["attribution", "energy_score", "identification"])]
     page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
     assert len(rows) >= 3
@@ -71,7 +73,7 @@ def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it():
     [
         ("README.md", "## What to expect", ["pythia"]),
         ("docs/results.md", "# Results", ["pythia"]),
-        ("docs/results.md", "## The scaling study", ["pythia"]),
+        ("docs/results.md", "## The scaling study", STUDIES),
         ("docs/results.md", "## A recipe for Pythia", ["pythia_recipe", "pythia_rates"]),
         ("docs/results.md", "## A crowd", ["livenli", "livenli_newcomers"]),
     ],
@@ -91,16 +93,18 @@ def test_the_docs_quote_the_rivals_intervals_as_their_table_has_them():
 
 
 @pytest.mark.full
-def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(tmp_path):
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(tmp_path, name):
     """Pixels depend on fonts and libraries, so the numbers are compared, in the tables beside the figures."""
-    study = shutil.copytree(STUDY, tmp_path / "study", ignore=shutil.ignore_patterns("report"))
+    committed = ROOT / "results" / name
+    study = shutil.copytree(committed, tmp_path / "study", ignore=shutil.ignore_patterns("report"))
     assert cli.main(["report", str(study)]) == 0
-    tables, figures = ([*STUDY.glob(f"report/{pattern}")] for pattern in ("tables/*.csv", "figures/*.png"))
+    tables, figures = ([*committed.glob(f"report/{pattern}")] for pattern in ("tables/*.csv", "figures/*.png"))
     assert tables and figures
     for path in tables:
-        pd.testing.assert_frame_equal(pd.read_csv(study / path.relative_to(STUDY)), pd.read_csv(path), atol=1e-4)
+        pd.testing.assert_frame_equal(pd.read_csv(study / path.relative_to(committed)), pd.read_csv(path), atol=1e-4)
     gains = pd.concat(map(pd.read_csv, study.glob("report/tables/gains*.csv")))
-    compared = differences(STUDY.name).assign(comparison=lambda rows: rows.method + " - " + rows.baseline)
+    compared = differences(name).assign(comparison=lambda rows: rows.method + " - " + rows.baseline)
     keys = ["model", "comparison", "metric"]
     ours, theirs = (
         table.sort_values([*keys, "estimate"])[["estimate", "low", "high"]].to_numpy()
@@ -108,4 +112,4 @@ def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(t
     )
     assert ours == pytest.approx(theirs, abs=1e-4)
     for path in figures:
-        assert matplotlib.image.imread(study / path.relative_to(STUDY))[..., :3].std() > 0.01  # Not blank.
+        assert matplotlib.image.imread(study / path.relative_to(committed))[..., :3].std() > 0.01  # Not blank.
