@@ -35,9 +35,10 @@ def test_scores_are_ids_and_numbers(study):
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_each_cell_of_the_study_names_a_clean_commit(name):
-    finished = [cell for cell in Workdir.open(ROOT / "results" / name).cells if cell.fingerprints]
-    assert finished and all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in finished)
+def test_each_cell_of_the_study_is_finished_and_names_a_clean_commit(name):
+    study = Workdir.open(ROOT / "results" / name)
+    assert set(Results.read(study).scores.cell) == {cell.index for cell in study.cells}
+    assert all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in study.cells)
 
 
 @functools.cache
