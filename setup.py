@@ -1,9 +1,9 @@
-"""Installs ``configs/`` and ``launch/`` inside the package. The metadata is in pyproject.toml."""
+"""Installs ``configs/`` inside the package. The metadata is in pyproject.toml."""
 
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["capo_jax*"]), "capo_jax.configs", "capo_jax.launch"],
-    package_dir={"capo_jax": "capo_jax", "capo_jax.configs": "configs", "capo_jax.launch": "launch"},
+    packages=[*find_packages(include=["capo_jax*"]), "capo_jax.configs"],
+    package_dir={"capo_jax": "capo_jax", "capo_jax.configs": "configs"},
     package_data={"": ["py.typed", "*.sh", "templates/*.html"]},
 )

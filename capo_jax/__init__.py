@@ -8,11 +8,11 @@ __version__ = "0.1.0"
 # Imported on first use, so that importing the package costs nothing.
 _HOMES = {
     "CapoError": "errors",
-    **dict.fromkeys(["axis", "grid", "zipped"], "study.settings.axes"),
-    **dict.fromkeys(["default_config", "load_config"], "study.settings.config"),
-    **dict.fromkeys(["run", "sweep"], "study.run.sweeps"),
-    "open_run": "study.use.runs",
-    "register": "study.settings.registry",
+    **dict.fromkeys(["axis", "grid", "zipped"], "settings.axes"),
+    **dict.fromkeys(["default_config", "load_config"], "settings.config"),
+    **dict.fromkeys(["run", "sweep"], "sweeps.sweeps"),
+    "open_run": "use.runs",
+    "register": "settings.registry",
 }
 __all__ = sorted(_HOMES)
 

@@ -9,8 +9,8 @@ import pytest
 import capo_jax
 from capo_jax import storage
 from capo_jax.cli.arguments import parse
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.settings.config import DEFAULTS, parse_override
+from capo_jax.methods.table import METHODS
+from capo_jax.settings.config import DEFAULTS, parse_override
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "third_party/README.md", *sorted(ROOT.glob("docs/*.md"))]

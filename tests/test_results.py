@@ -11,11 +11,11 @@ import pytest
 
 from capo_jax import cli
 from capo_jax.evaluation import item_scores
-from capo_jax.study.report.comparisons import compare
-from capo_jax.study.run.sweeps import plan_sweep
-from capo_jax.study.settings.config import read_config_file
-from capo_jax.study.store.results import Results
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.report.comparisons import compare
+from capo_jax.settings.config import read_config_file
+from capo_jax.sweeps.sweeps import plan_sweep
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
 
 ROOT = pathlib.Path(__file__).parents[1]
 STUDIES = ["pythia", "smollm"]

@@ -6,9 +6,10 @@ import sys
 import pytest
 from etils import epath
 
-from capo_jax import leases, storage
+from capo_jax import storage
 from capo_jax.errors import CapoError, RunError
-from capo_jax.leases import Lease
+from capo_jax.steps import leases
+from capo_jax.steps.leases import Lease
 
 
 def test_text_stays_text_in_a_sheet_and_comes_back_whole(tmp_path):
@@ -79,7 +80,7 @@ def test_a_deleted_lease_file_does_not_cost_the_next_holder_its_lease(tmp_path):
 
 
 def test_a_dead_process_frees_its_lease_at_once(tmp_path):
-    code = "import sys; from etils import epath; from capo_jax.leases import Lease; Lease.take(epath.Path(sys.argv[1]))"
+    code = "import sys, etils.epath as e; from capo_jax.steps.leases import Lease; Lease.take(e.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     assert not storage.read_json(tmp_path / "lease-1.json")["released"]
     assert not leases.is_held(epath.Path(tmp_path))

@@ -6,8 +6,8 @@ import pathlib
 from capo_jax import pages, storage
 from capo_jax.cli.data import corpus_of
 from capo_jax.console import log, print_json, print_table
-from capo_jax.evaluation import audit as auditing
-from capo_jax.evaluation import audit_page
+from capo_jax.evaluation.annotators import audit as auditing
+from capo_jax.evaluation.annotators import audit_page
 
 _ROWS_SHOWN = 15
 

@@ -4,15 +4,15 @@ import argparse
 import json
 
 from capo_jax.cli.configs import workdir_of
+from capo_jax.compute.benchmark import PARTS, Benchmark
+from capo_jax.compute.cell_clock import time_cell
+from capo_jax.compute.topologies import GIB
 from capo_jax.console import print_table
 from capo_jax.errors import look_up
+from capo_jax.settings.config import make_config
 from capo_jax.storage import Record
-from capo_jax.study.compute.benchmark import PARTS, Benchmark
-from capo_jax.study.compute.cell_clock import time_cell
-from capo_jax.study.compute.topologies import GIB
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.run.sweeps import run_experiment
-from capo_jax.study.settings.config import make_config
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.sweeps.sweeps import run_experiment
 
 
 def bench(args: argparse.Namespace) -> None:

@@ -5,11 +5,11 @@ import argparse
 from ml_collections import ConfigDict
 
 from capo_jax.errors import CapoError
-from capo_jax.study.experiment import validate
-from capo_jax.study.run.sweeps import plan_sweep
-from capo_jax.study.settings.config import Settings, load_config, parse_override, read_config_file
-from capo_jax.study.store.cells import Cell
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.settings.config import Settings, load_config, parse_override, read_config_file
+from capo_jax.sweeps.experiment import validate
+from capo_jax.sweeps.sweeps import plan_sweep
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.folder import Workdir
 
 
 def overrides_of(args: argparse.Namespace) -> Settings:

@@ -8,7 +8,7 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Corpus
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.summary import summarize
-from capo_jax.study.settings.config import load_config, make_config, parse_override
+from capo_jax.settings.config import load_config, make_config, parse_override
 
 
 def corpus_of(args: argparse.Namespace) -> Corpus:
@@ -55,7 +55,7 @@ def dump(args: argparse.Namespace) -> None:
 
 def pairs(args: argparse.Namespace) -> None:
     from capo_jax.cli.configs import config_of
-    from capo_jax.study.experiment import Experiment
+    from capo_jax.sweeps.experiment import Experiment
 
     experiment = Experiment(config_of(args), dry=True)
     task, policy = experiment.corpus.task, experiment.contrast_policy

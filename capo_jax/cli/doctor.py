@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from capo_jax.compute.doctor import Doctor
 from capo_jax.errors import RunError
-from capo_jax.study.compute.doctor import Doctor
 from capo_jax.training import hosts
 
 

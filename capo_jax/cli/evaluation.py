@@ -10,16 +10,17 @@ from capo_jax.cli.data import corpus_of
 from capo_jax.console import log, print_json, print_table
 from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, unknown
-from capo_jax.evaluation import analysis, analysis_page, judging, sheets
+from capo_jax.evaluation.annotators import analysis, analysis_page
 from capo_jax.evaluation.item_scores import HUMAN
-from capo_jax.evaluation.judges import EndpointJudge, LocalJudge
-from capo_jax.evaluation.judging import Lineup, Trial
+from capo_jax.evaluation.judges import judging, sheets
+from capo_jax.evaluation.judges.judging import Lineup, Trial
+from capo_jax.evaluation.judges.language_models import EndpointJudge, LocalJudge
+from capo_jax.methods.backbone import Backbone, find_source
+from capo_jax.methods.table import METHODS
 from capo_jax.models.embedder import Embedder
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.backbone import Backbone, find_source
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.settings.config import make_config
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.settings.config import make_config
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.workdir.folder import Workdir
 
 
 def analyze(args: argparse.Namespace) -> None:

@@ -12,12 +12,12 @@ from capo_jax.cli.configs import overrides_of
 from capo_jax.console import log, plain, print_table
 from capo_jax.data.tasks import Answer, Task
 from capo_jax.evaluation.item_scores import EVERYONE
-from capo_jax.study.report.comparisons import compare
-from capo_jax.study.report.table import number, with_interval
-from capo_jax.study.use import adapting
-from capo_jax.study.use.correcting import Proposal, Review
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.report.comparisons import compare
+from capo_jax.report.table import number, with_interval
 from capo_jax.training import hosts
+from capo_jax.use import adapting
+from capo_jax.use.correcting import Proposal, Review
+from capo_jax.use.trained import TrainedCell
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 

@@ -8,9 +8,9 @@ from capo_jax import pages, storage
 from capo_jax.console import log, plain, print_json, print_table
 from capo_jax.errors import CapoError
 from capo_jax.inspection import page
+from capo_jax.inspection.run import Inspection
 from capo_jax.storage import Record
-from capo_jax.study.use.inspecting import Inspection
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.use.trained import TrainedCell
 
 _CHARACTERS_SHOWN = 70
 

@@ -12,13 +12,13 @@ import jax
 
 from capo_jax import storage
 from capo_jax.cli.configs import cells_of, workdir_of
+from capo_jax.compute.topologies import GIB
 from capo_jax.console import log
 from capo_jax.errors import CapoError, RunError
-from capo_jax.study.compute.topologies import GIB
-from capo_jax.study.run import launching, requirements
-from capo_jax.study.run.launching import Launch
-from capo_jax.study.store.cells import Cell
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.launch import requirements, scripts
+from capo_jax.launch.scripts import Launch
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.folder import Workdir
 
 
 def slurm(args: argparse.Namespace) -> None:
@@ -30,10 +30,8 @@ def slurm(args: argparse.Namespace) -> None:
     workdir, launches = workdir_of(args), []
     cells = cells_of(workdir, args)
     for hardware, own in requirements.by_hardware(cells, "" if args.gpus else None).items():
-        options = launching.slurm_options(hardware) | {name: value for name, value in given.items() if value}
-        launches.append(
-            launching.slurm(workdir, own, options, args.sbatch, args.parallel, args.grace, args.max_restarts)
-        )
+        options = scripts.slurm_options(hardware) | {name: value for name, value in given.items() if value}
+        launches.append(scripts.slurm(workdir, own, options, args.sbatch, args.parallel, args.grace, args.max_restarts))
     _check(args, workdir, cells)
     for launch in launches:
         if _prepare(launch, args, "sbatch"):
@@ -45,7 +43,7 @@ def wandb(args: argparse.Namespace) -> None:
     args.overrides["wandb.mode"] = "online"  # An agent cannot work offline.
     workdir = workdir_of(args)
     cells = cells_of(workdir, args)
-    launch = launching.wandb(workdir, cells)
+    launch = scripts.wandb(workdir, cells)
     _check(args, workdir, cells)
     if _prepare(launch, args, "bash"):
         _run(launch)
@@ -61,7 +59,7 @@ def tpu(args: argparse.Namespace) -> None:
         "PROJECT": args.project,
         "ZONE": args.zone,
         "RUNTIME": args.runtime_version,
-        **launching.sort_gcloud_flags([*(["--spot"] if args.spot else []), *args.gcloud]),
+        **scripts.sort_gcloud_flags([*(["--spot"] if args.spot else []), *args.gcloud]),
         "POLL_SECONDS": args.poll_seconds,
         "MAX_RESTARTS": args.max_restarts,
         "PROBE": workdir.root / f".probe-{uuid.uuid4().hex}" if checks else "",
@@ -69,10 +67,10 @@ def tpu(args: argparse.Namespace) -> None:
     if checks:
         requirements.check_models(cells, os.environ.get("HF_TOKEN") or False)  # Workers get no other login.
     for hardware, own in requirements.by_hardware(cells, args.topology).items():
-        launches.append(launching.tpu(workdir, own, hardware.topology, settings, requirements.weight_bytes(own)))
+        launches.append(scripts.tpu(workdir, own, hardware.topology, settings, requirements.weight_bytes(own)))
     for launch in launches:
         if _prepare(launch, args, "gcloud"):
-            bundle = launching.write_bundle(launch)
+            bundle = scripts.write_bundle(launch)
             try:
                 _run(launch)
             finally:

@@ -5,11 +5,11 @@ import json
 import pathlib
 
 from capo_jax import storage
-from capo_jax.study.methods.backbone import Backbone, find_source
-from capo_jax.study.settings.config import make_config
-from capo_jax.study.use import requests
-from capo_jax.study.use.exporting import export_model
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.methods.backbone import Backbone, find_source
+from capo_jax.settings.config import make_config
+from capo_jax.use import requests
+from capo_jax.use.exporting import export_model
+from capo_jax.use.trained import TrainedCell
 
 
 def score(args: argparse.Namespace) -> None:

@@ -6,9 +6,9 @@ import json
 import jax
 
 from capo_jax.cli.configs import workdir_of
+from capo_jax.compute.planning import make_plan, smallest_fitting
+from capo_jax.compute.topologies import GIB, find_topologies
 from capo_jax.console import print_table
-from capo_jax.study.compute.planning import make_plan, smallest_fitting
-from capo_jax.study.compute.topologies import GIB, find_topologies
 
 
 def plan(args: argparse.Namespace) -> None:

@@ -4,17 +4,17 @@ import argparse
 import pathlib
 
 from capo_jax.cli.configs import cells_of, config_of, workdir_of
+from capo_jax.compute import forecast
 from capo_jax.console import log, print_table
 from capo_jax.pages import compact
-from capo_jax.study.compute import forecast
-from capo_jax.study.report.page import write_report
-from capo_jax.study.report.table import print_results
-from capo_jax.study.run import publishing, summaries
-from capo_jax.study.run.sweeps import Worker, run_experiment
-from capo_jax.study.store import versions
-from capo_jax.study.store.results import Results
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.report.page import write_report
+from capo_jax.report.table import print_results
+from capo_jax.sweeps import publishing, summaries
+from capo_jax.sweeps.sweeps import Worker, run_experiment
 from capo_jax.training import hosts
+from capo_jax.workdir import versions
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
 
 
 def run(args: argparse.Namespace) -> None:

@@ -11,11 +11,11 @@ from rich.filesize import decimal
 from capo_jax import storage
 from capo_jax.console import log, print_table
 from capo_jax.errors import CapoError
+from capo_jax.settings.config import flatten, make_config
 from capo_jax.storage import Record
-from capo_jax.study.settings.config import flatten, make_config
-from capo_jax.study.store import cleaning, versions
-from capo_jax.study.store.cells import RECORD_FILE, STATUS_FILE, Cell
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.workdir import cleaning, versions
+from capo_jax.workdir.cells import RECORD_FILE, STATUS_FILE, Cell
+from capo_jax.workdir.folder import Workdir
 
 
 def status(args: argparse.Namespace) -> None:

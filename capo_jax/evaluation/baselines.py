@@ -11,7 +11,7 @@ from capo_jax import seeds
 from capo_jax.data import crowds
 from capo_jax.data.corpus import Annotation, Corpus, Item
 from capo_jax.data.words import words
-from capo_jax.evaluation import labels, style
+from capo_jax.evaluation.metrics import labels, style
 from capo_jax.evaluation.predictions import Output, Prediction
 
 

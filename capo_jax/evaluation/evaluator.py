@@ -12,10 +12,12 @@ from capo_jax.console import progress_bar
 from capo_jax.data import crowds
 from capo_jax.data.corpus import Item, annotators_of, content
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import item_scores, labels, metrics, soft_labels
-from capo_jax.evaluation.answers import Answers, Case, Fitted, Panel
+from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
-from capo_jax.evaluation.soft_labels import ItemLabels, LabelPrediction
+from capo_jax.evaluation.metrics import labels, soft_labels
+from capo_jax.evaluation.metrics import table as metrics
+from capo_jax.evaluation.metrics.answers import Answers, Case, Fitted, Panel
+from capo_jax.evaluation.metrics.soft_labels import ItemLabels, LabelPrediction
 from capo_jax.storage import Record
 
 LabelPredictions = dict[str, dict[str, LabelPrediction]]  # By item, then annotator. EVERYONE stands for each of them.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from capo_jax.evaluation.metrics import WEIGHTS
+from capo_jax.evaluation.metrics.table import WEIGHTS
 
 EVERYONE = "all"
 HUMAN = "human"

@@ -14,8 +14,8 @@ from statsmodels.stats.multitest import multipletests
 
 from capo_jax.data.corpus import Item
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import labels
-from capo_jax.evaluation.statistics import ALPHA
+from capo_jax.evaluation.metrics import labels
+from capo_jax.evaluation.statistics.intervals import ALPHA
 from capo_jax.inspection import cues
 from capo_jax.inspection.cues import Cue, Inputs
 from capo_jax.storage import Record

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from capo_jax import seeds
-from capo_jax.evaluation.soft_labels import DISTANCES
+from capo_jax.evaluation.metrics.soft_labels import DISTANCES
 from capo_jax.models.layers import true_float32
 from capo_jax.rivals import losses
 

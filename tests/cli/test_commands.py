@@ -9,7 +9,7 @@ from capo_jax import cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.models import export
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.use.trained import TrainedCell
 from tests import support
 from third_party import transformers_reference as reference
 

@@ -8,9 +8,9 @@ from capo_jax.data import demo
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
 from capo_jax.data.words import are_plain, is_english, punctuation, spaced, words
-from capo_jax.evaluation import attribution, style
-from capo_jax.evaluation.answers import Answers, Case, Fitted
-from capo_jax.evaluation.metrics import measure
+from capo_jax.evaluation.metrics import attribution, style
+from capo_jax.evaluation.metrics.answers import Answers, Case, Fitted
+from capo_jax.evaluation.metrics.table import measure
 from capo_jax.evaluation.predictions import Output, Prediction
 
 TASK = Task("", "{text}", ("x",))

@@ -10,8 +10,8 @@ import numpy as np
 
 from capo_jax.console import print_table
 from capo_jax.data.builders import load_corpus
-from capo_jax.evaluation import fixed_response
-from capo_jax.evaluation.votes import Votes
+from capo_jax.evaluation.annotators import fixed_response
+from capo_jax.evaluation.annotators.votes import Votes
 
 # (the annotator's own label, the item's text, a random generator) -> the label that they give now
 SPAMMERS = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from capo_jax import cli
-from capo_jax.evaluation.analysis import variance_share
+from capo_jax.evaluation.annotators.analysis import variance_share
 from tests import support
 
 

@@ -9,10 +9,10 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Corpus, Item
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
-from capo_jax.evaluation import interactions
-from capo_jax.evaluation.audit import audit, removal_curve
-from capo_jax.evaluation.consistency import self_consistency
-from capo_jax.evaluation.votes import Votes
+from capo_jax.evaluation.annotators import interactions
+from capo_jax.evaluation.annotators.audit import audit, removal_curve
+from capo_jax.evaluation.annotators.consistency import self_consistency
+from capo_jax.evaluation.annotators.votes import Votes
 from tests import support
 from tests.data.files.writers import HEADER, write
 from tests.evaluation import planting

@@ -12,9 +12,9 @@ from etils import epath
 from capo_jax import cli, storage
 from capo_jax.data import demo
 from capo_jax.errors import CapoError, RunError
-from capo_jax.evaluation import judging, sheets
-from capo_jax.evaluation.judges import EndpointJudge, LocalJudge, read_letter
-from capo_jax.evaluation.judging import Lineup, Trial
+from capo_jax.evaluation.judges import judging, sheets
+from capo_jax.evaluation.judges.judging import Lineup, Trial
+from capo_jax.evaluation.judges.language_models import EndpointJudge, LocalJudge, read_letter
 from tests import support
 
 LINEUP = Lineup(list(demo.generate_items("train")), 8, seed=0)

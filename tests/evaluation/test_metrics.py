@@ -10,10 +10,11 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.public import DATA_SETS
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import attribution, baselines, labels, style
-from capo_jax.evaluation.answers import Answer, Case, Fitted
+from capo_jax.evaluation import baselines
 from capo_jax.evaluation.baselines import Histories
 from capo_jax.evaluation.evaluator import Evaluator, Scores
+from capo_jax.evaluation.metrics import attribution, labels, style
+from capo_jax.evaluation.metrics.answers import Answer, Case, Fitted
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
 NLI, SCALE = DATA_SETS["varierr"].task, DATA_SETS["paraphrase"].task

@@ -9,8 +9,8 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax.data import demo
-from capo_jax.evaluation.answers import Case, Fitted
 from capo_jax.evaluation.evaluator import Evaluator, Scores
+from capo_jax.evaluation.metrics.answers import Case, Fitted
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
 TRAIN = list(demo.generate_items("train", 150))

@@ -6,9 +6,10 @@ import pytest
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
-from capo_jax.evaluation import labels, metrics, soft_labels
 from capo_jax.evaluation.evaluator import LabelEvaluator, Scores
-from capo_jax.evaluation.soft_labels import LabelPrediction
+from capo_jax.evaluation.metrics import labels, soft_labels
+from capo_jax.evaluation.metrics import table as metrics
+from capo_jax.evaluation.metrics.soft_labels import LabelPrediction
 
 
 def item(*votes):

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
-from capo_jax.evaluation import fits, statistics
+from capo_jax.evaluation.statistics import fits, intervals
 
 ITEMS = [f"item{index}" for index in range(50)]
 ROWS = pd.DataFrame({"item": np.repeat(ITEMS, 4), "annotator": list("ABCD") * 50, "cell": 0, "seed": 0})
@@ -15,12 +15,12 @@ def noise(rng):
 
 
 def difference(table, metric="attribution", bootstrap=None):
-    ((_, found),) = statistics.ScoreTable(table, bootstrap, [metric]).each([("a", "b")])
+    ((_, found),) = intervals.ScoreTable(table, bootstrap, [metric]).each([("a", "b")])
     return found
 
 
 def test_the_interval_covers_zero_under_the_null():
-    rng, bootstrap, covered = np.random.default_rng(0), statistics.Bootstrap(ITEMS), []
+    rng, bootstrap, covered = np.random.default_rng(0), intervals.Bootstrap(ITEMS), []
     for _ in range(1000):
         difficulty = np.repeat(rng.normal(0, 1, 50), 4)
         a, b = (1 / (1 + np.exp(difficulty + 4 * noise(rng))) for _ in "ab")
@@ -38,7 +38,7 @@ def with_seeds(rng, bootstrap, seed_sd, of_items=None, mean=0.0, seeds=3):
 @pytest.mark.parametrize("seed_sd", [0.028, 0.05, pytest.param(0.5, marks=pytest.mark.full)])
 def test_three_seeds_cover_zero_where_seeds_matter_as_much_as_items(seed_sd):
     """One seed moves the mean as much as the items do, or the mean of three does, or far more."""
-    rng, bootstrap = np.random.default_rng(0), statistics.Bootstrap(ITEMS)
+    rng, bootstrap = np.random.default_rng(0), intervals.Bootstrap(ITEMS)
     found = [with_seeds(rng, bootstrap, seed_sd) for _ in range(1000)]
     assert np.mean([not each.interval().excludes_zero for each in found]) >= 0.93
     assert np.mean([not each.item_interval().excludes_zero for each in found]) < 0.93
@@ -47,7 +47,7 @@ def test_three_seeds_cover_zero_where_seeds_matter_as_much_as_items(seed_sd):
 
 @pytest.mark.parametrize("seeds", [(3, 3, 3, 3), (3, 3, 1, 1)])
 def test_a_slope_covers_zero_when_seeds_alone_tilt_it(seeds):
-    rng, bootstrap, sizes = np.random.default_rng(0), statistics.Bootstrap(ITEMS), [1e7, 3e7, 1e8, 3e8]
+    rng, bootstrap, sizes = np.random.default_rng(0), intervals.Bootstrap(ITEMS), [1e7, 3e7, 1e8, 3e8]
     slopes = []
     for shared in (noise(rng) for _ in range(300)):
         slopes.append(fits.trend(sizes, [with_seeds(rng, bootstrap, 0.05, shared, seeds=n) for n in seeds])[1])
@@ -70,7 +70,7 @@ def test_pairing_finds_a_small_shift_and_seeds_alone_give_students_interval():
 
 
 def test_all_but_the_primary_comparison_are_corrected_for_their_number():
-    found = statistics.corrected([0.04, 0.01, np.nan, 0.04, 0.5], [True, False, False, False, False])
+    found = intervals.corrected([0.04, 0.01, np.nan, 0.04, 0.5], [True, False, False, False, False])
     assert found == pytest.approx([0.04, 0.03, np.nan, 0.06, 0.5], nan_ok=True)
 
 
@@ -80,7 +80,7 @@ def simulate(rng, bootstrap, means, scale=1.0):
 
 
 def test_a_known_slope_is_recovered_with_honest_coverage():
-    rng, bootstrap, sizes = np.random.default_rng(0), statistics.Bootstrap(ITEMS), np.array([1e8, 4e8, 2e9, 8e9])
+    rng, bootstrap, sizes = np.random.default_rng(0), intervals.Bootstrap(ITEMS), np.array([1e8, 4e8, 2e9, 8e9])
     found = [fits.trend(sizes, simulate(rng, bootstrap, 0.05 * np.log10(sizes))) for _ in range(400)]
     assert {kind for kind, _ in found} == {"slope"}
     assert np.mean([slope.estimate for _, slope in found]) == pytest.approx(0.05, abs=0.002)
@@ -88,7 +88,7 @@ def test_a_known_slope_is_recovered_with_honest_coverage():
 
 
 def test_few_sizes_give_less():
-    points = simulate(np.random.default_rng(0), statistics.Bootstrap(ITEMS), [1, 3, 4, 5], scale=0)
+    points = simulate(np.random.default_rng(0), intervals.Bootstrap(ITEMS), [1, 3, 4, 5], scale=0)
     assert fits.trend([1e6], points[:1]) is None
     kind, interval = fits.trend([1e6, 1e9], points[:2])
     assert (kind, interval.estimate) == ("difference", pytest.approx(2))
@@ -97,12 +97,12 @@ def test_few_sizes_give_less():
 
 @pytest.mark.parametrize("sizes", [[134_515_008, 361_821_120], [134_515_008, 361_821_120, 1_711_376_384]])
 def test_equal_scores_at_every_size_are_no_trend(sizes):
-    points = simulate(np.random.default_rng(0), statistics.Bootstrap(ITEMS), [0.8], scale=0.1)
+    points = simulate(np.random.default_rng(0), intervals.Bootstrap(ITEMS), [0.8], scale=0.1)
     assert fits.trend(sizes, points * len(sizes))[1].interval() == (0, 0, 0)
 
 
 def test_a_known_power_law_is_recovered():
-    rng, bootstrap, sizes = np.random.default_rng(0), statistics.Bootstrap(ITEMS), np.geomspace(1e6, 1e10, 6)
+    rng, bootstrap, sizes = np.random.default_rng(0), intervals.Bootstrap(ITEMS), np.geomspace(1e6, 1e10, 6)
     found = [fits.power_law(sizes, simulate(rng, bootstrap, 1.2 + 2 * (sizes / 1e6) ** -0.3)) for _ in range(100)]
     for name, truth in ("exponent", 0.3), ("limit", 1.2):
         assert np.mean([fit[name].estimate for fit in found]) == pytest.approx(truth, abs=0.02)

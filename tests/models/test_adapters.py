@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from capo_jax.errors import CapoError
+from capo_jax.methods.backbone import find_source
 from capo_jax.models.adapters import blend
 from capo_jax.models.weights import load_weights
-from capo_jax.study.methods.backbone import find_source
 from tests import support
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from capo_jax import storage
 from capo_jax.errors import CapoError
+from capo_jax.methods.backbone import find_source
 from capo_jax.models.sources import Source
-from capo_jax.study.methods.backbone import find_source
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.workdir.folder import Workdir
 
 XET_NAME = "c" * 64
 

@@ -8,8 +8,8 @@ import safetensors.numpy
 
 from capo_jax import axis, load_config
 from capo_jax.errors import CapoError
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.workdir.folder import Workdir
 from tests import support
 
 NAME = "some/pythia"

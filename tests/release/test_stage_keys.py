@@ -2,10 +2,10 @@
 
 import pytest
 
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.settings.config import make_config
-from capo_jax.study.store.stages import VERSIONS
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.settings.config import make_config
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.stages import VERSIONS
 
 
 @pytest.mark.parametrize("config", ["smoke", "smoke_sweep", "quickstart", "every_method"])

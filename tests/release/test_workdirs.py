@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from capo_jax import cli
-from capo_jax.study.store.stages import VERSIONS
+from capo_jax.workdir.stages import VERSIONS
 
 ROW = ["cell", "dataset", "model", "method", "annotator", "seed", "split", "metric"]
 SIZES = ["parameters", "non_embedding_parameters", "trainable_parameters", "training_flops"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from capo_jax.evaluation import soft_labels
+from capo_jax.evaluation.metrics import soft_labels
 from capo_jax.rivals import ensembles
 from capo_jax.rivals.ensembles import Evidence, Options
 

@@ -17,9 +17,9 @@ import capo_jax
 from capo_jax.data import packing
 from capo_jax.data.pipeline import RowStream
 from capo_jax.inspection import influence
-from capo_jax.study.methods.decoder.trained import SFT
-from capo_jax.study.use.inspecting import Inspection
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.inspection.run import Inspection
+from capo_jax.methods.decoder.trained import SFT
+from capo_jax.use.trained import TrainedCell
 
 SETTINGS = {"model.name": "llama-nano", "methods": ("sft",), "data.annotators": ("Ann1",), "data.max_items": 64}
 

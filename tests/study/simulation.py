@@ -3,9 +3,9 @@
 import numpy as np
 
 from capo_jax import axis, storage
-from capo_jax.study.report.ladders import Findings
-from capo_jax.study.run.publishing import publish
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.report.ladders import Findings
+from capo_jax.sweeps.publishing import publish
+from capo_jax.workdir.folder import Workdir
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $(x) $\\frac$ 50% & _"
 METHODS = ("sft", "sft_continued", "capo")

@@ -19,11 +19,11 @@ from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
+from capo_jax.methods.table import METHODS
 from capo_jax.models.adapters import blend, cue, reduced
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.settings.config import flatten
-from capo_jax.study.store import fingerprints
+from capo_jax.settings.config import flatten
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.workdir import fingerprints
 from tests import support
 
 FRESH = list(demo.generate_items("fresh", 110))

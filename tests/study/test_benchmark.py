@@ -11,10 +11,10 @@ import pytest
 from etils import epath
 
 from capo_jax import cli, load_config
+from capo_jax.compute.benchmark import Benchmark
 from capo_jax.data import demo
 from capo_jax.data.contrasts import ContrastPolicy
-from capo_jax.study.compute.benchmark import Benchmark
-from capo_jax.study.experiment import Experiment
+from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training.activity import Activity
 from tests import support
 

@@ -8,7 +8,7 @@ import pytest
 
 from capo_jax import cli
 from capo_jax.data.builders import load_corpus
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.use.trained import TrainedCell
 from tests import support
 from tests.data import tokenizing
 from tests.models.test_folders import edit_json, save_adapter

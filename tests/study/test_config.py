@@ -4,10 +4,10 @@ import pytest
 
 import capo_jax
 from capo_jax import cli
-from capo_jax.study.methods.backbone import family_of, find_source, presets
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.run.sweeps import plan_sweep
-from capo_jax.study.settings import config as configs
+from capo_jax.methods.backbone import family_of, find_source, presets
+from capo_jax.methods.table import METHODS
+from capo_jax.settings import config as configs
+from capo_jax.sweeps.sweeps import plan_sweep
 
 
 @pytest.mark.parametrize("name", configs.shipped_configs())

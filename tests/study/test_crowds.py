@@ -15,11 +15,11 @@ from capo_jax.data import crowds, demo
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, Damaged, Preempted
-from capo_jax.evaluation.answers import Case, Fitted
 from capo_jax.evaluation.evaluator import Evaluator, Scores
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.decoder import reference
-from capo_jax.study.methods.table import METHODS
+from capo_jax.evaluation.metrics.answers import Case, Fitted
+from capo_jax.methods.decoder import reference
+from capo_jax.methods.table import METHODS
+from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training import checkpoints, hosts
 from tests import support
 from tests.study import crowd

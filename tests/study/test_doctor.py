@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from capo_jax import cli, storage
+from capo_jax.compute.doctor import Doctor
 from capo_jax.errors import CapoError
-from capo_jax.study.compute.doctor import Doctor
 from tests import support
 from tests.study.test_hosts import two_hosts
 

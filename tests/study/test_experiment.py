@@ -7,10 +7,10 @@ import pytest
 
 from capo_jax import load_config, run
 from capo_jax.errors import CapoError
+from capo_jax.methods.table import METHODS as TABLE
 from capo_jax.models.architecture import Architecture
-from capo_jax.study.experiment import Experiment, validate
-from capo_jax.study.methods.table import METHODS as TABLE
-from capo_jax.study.settings import config as configs
+from capo_jax.settings import config as configs
+from capo_jax.sweeps.experiment import Experiment, validate
 from capo_jax.training import costs
 
 METHODS = ("sft", "sft_continued", "capo")

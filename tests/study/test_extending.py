@@ -15,12 +15,12 @@ import capo_jax
 from capo_jax import CapoError, cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.packing import ResponseGroup
+from capo_jax.launch import scripts
+from capo_jax.methods import backbone
+from capo_jax.methods.table import METHODS
 from capo_jax.models import sources
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods import backbone
-from capo_jax.study.methods.table import METHODS
-from capo_jax.study.run import launching
-from capo_jax.study.settings import registry
+from capo_jax.settings import registry
+from capo_jax.sweeps.experiment import Experiment
 from tests import support
 from tests.study.test_launching import TPU, gcloud
 
@@ -147,7 +147,7 @@ def test_launchers_carry_the_functions_to_their_workers(launcher, tmp_path, monk
         with tarfile.open(tmp_path / "bundle.tar") as bundle:
             bundle.extract("sweep.json", tmp_path / "w", filter="data")
     else:
-        monkeypatch.setattr("capo_jax.cli.launch._run", lambda launch: isinstance(launch, launching.Launch))
+        monkeypatch.setattr("capo_jax.cli.launch._run", lambda launch: isinstance(launch, scripts.Launch))
         monkeypatch.setattr(shutil, "which", lambda program: program)
         assert cli.main(["launch", launcher, "--config", path, f"--workdir={tmp_path}/w"]) == 0
     frozen = max((tmp_path / "w").rglob("sweep.json"), key=lambda found: len(found.parts))

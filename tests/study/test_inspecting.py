@@ -19,9 +19,9 @@ from capo_jax.data.swaps import Swaps
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 from capo_jax.inspection import alternatives, biases, cues, influence
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.decoder import training_data
-from capo_jax.study.methods.decoder.trained import CAPO, SFT
+from capo_jax.methods.decoder import training_data
+from capo_jax.methods.decoder.trained import CAPO, SFT
+from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training.objectives import Objective
 from tests import support
 from tests.study import planted, retraining

@@ -12,9 +12,9 @@ import tarfile
 import pytest
 
 from capo_jax import cli, storage
-from capo_jax.study.methods.backbone import find_source
-from capo_jax.study.run import launching
-from capo_jax.study.settings.config import read_config_file
+from capo_jax.launch import scripts
+from capo_jax.methods.backbone import find_source
+from capo_jax.settings.config import read_config_file
 from tests import support
 
 HOSTILE = "a b'$(touch pwned)`touch pwned`;<script>=1+1"
@@ -170,7 +170,7 @@ def test_each_size_of_slice_runs_its_own_cells_in_turn(tmp_path, monkeypatch):
 
 
 def test_weights_that_the_boot_disk_cannot_hold_go_to_memory_or_are_refused(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("capo_jax.study.run.requirements.models_of", lambda _: [find_source("llama-70b")])
+    monkeypatch.setattr("capo_jax.launch.requirements.models_of", lambda _: [find_source("llama-70b")])
     assert cli.main([*TPU, "--dry-run"]) == 2
     assert "The models take 131 GiB, and a worker of v5e-16 has room for 89" in capsys.readouterr().err
     assert cli.main([*TPU, "--dry-run", "--topology=v5p-64"]) == 0
@@ -301,13 +301,13 @@ def test_the_wandb_sweep_runs_each_cell_under_an_agent(tmp_path, monkeypatch):
 
 
 def test_filled_scripts_pass_shellcheck(tmp_path, monkeypatch):
-    scripts, fill = [], launching.fill
-    monkeypatch.setattr(launching, "fill", lambda *arguments: scripts.append(fill(*arguments)) or scripts[-1])
+    filled, fill = [], scripts.fill
+    monkeypatch.setattr(scripts, "fill", lambda *arguments: filled.append(fill(*arguments)) or filled[-1])
     common = ["--config", "smoke_sweep", "--dry-run", "--workdir", "gs://bucket/a b"]
     for arguments in [*TPU, *common], ["launch", "slurm", *common], ["launch", "wandb", *common]:
         assert cli.main(arguments) == 0
-    assert len(scripts) == 4
-    for script in scripts:
+    assert len(filled) == 4
+    for script in filled:
         checked = subprocess.run(
             [pathlib.Path(sys.executable).with_name("shellcheck"), "-"], input=script, text=True, capture_output=True
         )

@@ -12,9 +12,9 @@ import capo_jax
 from capo_jax import cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.decoder.matched import find_push
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.methods.decoder.matched import find_push
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.use.trained import TrainedCell
 from tests import support
 
 METHODS = ("sft", "sft_continued", "sft_matched", "sft_extrapolated", "capo")

@@ -8,11 +8,11 @@ import re
 import pytest
 
 from capo_jax import cli, load_config
+from capo_jax.compute import forecast, planning
+from capo_jax.compute.gpus import GPUS
+from capo_jax.compute.topologies import GIB, find_topologies, peak_flops_of
 from capo_jax.errors import CapoError
-from capo_jax.study.compute import forecast, planning
-from capo_jax.study.compute.gpus import GPUS
-from capo_jax.study.compute.topologies import GIB, find_topologies, peak_flops_of
-from capo_jax.study.settings.config import flatten
+from capo_jax.settings.config import flatten
 from tests import support
 
 needs_tpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the `tpu` extra is not installed")

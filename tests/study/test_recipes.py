@@ -12,8 +12,8 @@ import capo_jax
 from capo_jax import storage
 from capo_jax.data import demo
 from capo_jax.errors import CapoError
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.sweeps.experiment import Experiment
+from capo_jax.use.trained import TrainedCell
 from tests import support
 
 SMALL = support.SMALL | {"data.annotators": ["Ann1"], "eval.samples": 1, "train.checkpoint_every": 99}

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from capo_jax import axis, cli, grid
-from capo_jax.study.report import caveats, figures
-from capo_jax.study.report.page import write_report
-from capo_jax.study.report.table import print_results
+from capo_jax.report import caveats, figures
+from capo_jax.report.page import write_report
+from capo_jax.report.table import print_results
 from tests import support
 from tests.study.simulation import HOSTILE, simulate, sizes
 

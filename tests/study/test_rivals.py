@@ -12,8 +12,8 @@ import pytest
 from capo_jax import cli, load_config, open_run, run, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods.table import METHODS
+from capo_jax.methods.table import METHODS
+from capo_jax.sweeps.experiment import Experiment
 from tests import support
 
 LABELLERS = tuple(name for name, method in METHODS.items() if not method.answers)

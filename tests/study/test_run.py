@@ -10,8 +10,8 @@ import pytest
 
 from capo_jax import cli, storage
 from capo_jax.data.builders import load_corpus
-from capo_jax.study.store.workdir import Workdir
-from capo_jax.study.use.trained import TrainedCell
+from capo_jax.use.trained import TrainedCell
+from capo_jax.workdir.folder import Workdir
 from tests import support
 
 

@@ -15,7 +15,7 @@ import tempfile
 import pytest
 
 from capo_jax import axis, storage
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.workdir.folder import Workdir
 from tests import support
 
 CONFIG = """\

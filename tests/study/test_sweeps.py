@@ -10,11 +10,11 @@ from etils import epath
 
 from capo_jax import CapoError, axis, cli, grid, storage, zipped
 from capo_jax.console import log
-from capo_jax.leases import Lease
-from capo_jax.study.methods import table
-from capo_jax.study.store.stages import Job, Stage
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.methods import table
+from capo_jax.steps.leases import Lease
 from capo_jax.training.tracking import Tracker
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.stages import Job, Stage
 from tests import support
 
 # test_rivals.py and test_adapting.py have the others.

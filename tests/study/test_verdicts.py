@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from capo_jax import axis, grid, seeds
-from capo_jax.study.report import ablations, caveats, gains, verdicts
+from capo_jax.report import ablations, caveats, gains, verdicts
 from tests.study.simulation import MATCHED, METHODS, log_size, simulate, sizes
 
 LADDER = sizes("f", 1e6, 1e7, 1e8)

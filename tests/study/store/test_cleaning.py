@@ -5,7 +5,7 @@ import shutil
 import pytest
 from etils import epath
 
-from capo_jax.leases import Lease
+from capo_jax.steps.leases import Lease
 from tests.study.store.lab import by_cell, capo, published, status
 
 

@@ -193,7 +193,7 @@ def test_two_configs_at_once_leave_a_list_that_describes_the_tables(command, lab
 
 
 def test_a_new_cell_is_the_only_one_compared_and_the_tables_are_as_if_made_anew(lab, monkeypatch):
-    from capo_jax.study.run import publishing
+    from capo_jax.sweeps import publishing
 
     lab.sweep()
     compared, compare = [], publishing.compare

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from capo_jax import storage
-from capo_jax.study.store.results import Results
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
 from tests.study.store.lab import TABLES, by_cell, capo, pooled, published, seeds, status, table
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from capo_jax.study.run import summaries
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.sweeps import summaries
+from capo_jax.workdir.folder import Workdir
 
 
 def test_the_gain_is_over_the_fairest_control_and_on_dev(tmp_path):

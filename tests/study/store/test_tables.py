@@ -5,7 +5,7 @@ import numpy as np
 from etils import epath
 
 from capo_jax import storage
-from capo_jax.study.store import tables
+from capo_jax.workdir import tables
 
 
 def test_numbers_are_written_as_python_writes_them_with_six_digits():

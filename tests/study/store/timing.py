@@ -9,9 +9,9 @@ import tempfile
 import time
 
 from capo_jax import axis, grid, storage
-from capo_jax.study.run import publishing
-from capo_jax.study.store.results import Results
-from capo_jax.study.store.workdir import Workdir
+from capo_jax.sweeps import publishing
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
 
 STUDY = pathlib.Path(__file__).parents[3] / "results/pythia"
 

@@ -1,0 +1,1 @@
+"""Studies of the annotators themselves: `capo analyze` and `capo audit`."""

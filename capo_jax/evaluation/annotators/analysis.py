@@ -1,0 +1,132 @@
+"""Is there a stable annotator signal in a corpus? Everything here reads human annotations only.
+
+Shapes: N explanations, D embedding width, A annotators.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from capo_jax import seeds
+from capo_jax.data.corpus import Corpus, Item
+from capo_jax.errors import CapoError
+from capo_jax.evaluation.metrics import attribution, labels, style
+from capo_jax.evaluation.metrics.attribution import Attributor, Embed
+
+GROUP_SIZES = (1, 2, 3, 5, 10, 20, 30, 40)
+PERMUTATIONS = 199
+
+
+class _Written(NamedTuple):
+    texts: list[str]
+    authors_N: np.ndarray
+    items_N: np.ndarray
+
+
+def _written(items: Sequence[Item], annotators: Sequence[str]) -> _Written:
+    found = [(a.explanation, a.annotator, index) for index, item in enumerate(items) for a in item.annotations]
+    found = [entry for entry in found if entry[0] and entry[1] in annotators]
+    if len({author for _, author, _ in found}) < 2:
+        raise CapoError(
+            "The analysis needs explanations by two annotators or more, in train and in test. "
+            "`capo audit` works on labels alone."
+        )
+    texts, authors, indices = zip(*found, strict=True)
+    return _Written(list(texts), np.array([annotators.index(author) for author in authors]), np.array(indices))
+
+
+def analyze(corpus: Corpus, embed: Embed, seed: int = 0) -> dict[str, Any]:
+    """Descriptions are of the train split. Attribution is fitted on train and scored on test."""
+    items = corpus.splits["train"]
+    annotators = sorted({a.annotator for item in items for a in item.annotations if a.explanation})
+    train, test = _written(items, annotators), _written(corpus.splits["test"], annotators)
+    train_ND, test_ND = embed(train.texts), embed(test.texts)
+    spaces = {
+        "raw": (train_ND, test_ND),
+        "residual": (train_ND - group_means(train_ND, train.items_N), test_ND - group_means(test_ND, test.items_N)),
+    }
+    tests = {
+        name: _attribution_by_group(
+            attribution.fit_classifier(fit, train.authors_N).predict_log_proba(held), test, seed
+        )
+        for name, (fit, held) in spaces.items()
+    }
+    votes = labels.first_votes(items, annotators)
+    counts = {name: collections.Counter(a.label for item in items for a in item.by(name)) for name in annotators}
+    features = {
+        name: [style.features(a.explanation, i.inputs) for i in items for a in i.by(name)] for name in annotators
+    }
+    kept = style.features_of(train.texts)
+    return {
+        "source": corpus.name,
+        "annotators": list(annotators),
+        "labels": {
+            name: {label: own[label] / own.total() for label in corpus.task.labels} for name, own in counts.items()
+        },
+        "kappa": labels.kappa_matrix(votes).tolist(),
+        "alpha": labels.krippendorff_alpha(corpus.task, votes),
+        "style": {
+            name: {key: float(np.mean(own, axis=0)[style.FEATURES.index(key)]) for key in kept}
+            for name, own in features.items()
+        },
+        "warnings": style.notes(kept),
+        "variance": {
+            "item": variance_share(train_ND, train.items_N),
+            "annotator": variance_share(train_ND, train.authors_N),
+        },
+        "chance": 1 / len(annotators),
+        **{
+            part: {name: result[part] for name, result in tests.items()}
+            for part in ("attribution", "shuffled", "p_value")
+        },
+        "characters": {
+            "as_typed": _character_accuracy(train, test, str),
+            "plain": _character_accuracy(train, test, attribution.plain),
+        },
+        "phrases": style.telling_phrases(train.texts, [annotators[index] for index in train.authors_N]),
+    }
+
+
+def group_means(vectors_ND: np.ndarray, groups_N: np.ndarray) -> np.ndarray:
+    """Each row replaced by the mean of its group."""
+    sums = np.zeros((groups_N.max() + 1, vectors_ND.shape[1]))
+    np.add.at(sums, groups_N, vectors_ND)
+    return sums[groups_N] / np.bincount(groups_N)[groups_N, None]
+
+
+def variance_share(vectors_ND: np.ndarray, groups_N: np.ndarray) -> float:
+    """The sum of squares between groups, over the total."""
+    centred_ND = vectors_ND - vectors_ND.mean(axis=0)
+    return float(np.square(group_means(centred_ND, groups_N)).sum() / np.square(centred_ND).sum())
+
+
+def _character_accuracy(train: _Written, test: _Written, clean: Any) -> float:
+    attributor = Attributor.of_characters(train.texts, train.authors_N.tolist(), clean)
+    return float((attributor.probabilities(test.texts).argmax(axis=1) == test.authors_N).mean())
+
+
+def _attribution_by_group(scores_NA: np.ndarray, test: _Written, seed: int) -> dict[str, dict[str, float]]:
+    """Accuracy by group size, and a permutation test that shuffles authors within each test item.
+
+    The classifier is linear, so a group's mean score names the same author as its mean embedding does.
+    """
+    rng = seeds.generator(seed, "analysis")
+    # Explanations lie in the order of their items, so this sort moves each only within its item.
+    shuffles = [np.lexsort((rng.random(len(scores_NA)), test.items_N)) for _ in range(PERMUTATIONS)]
+    own = {author: np.flatnonzero(test.authors_N == author) for author in np.unique(test.authors_N)}
+    result: dict[str, dict[str, float]] = {"attribution": {}, "shuffled": {}, "p_value": {}}
+    for size in GROUP_SIZES:
+        drawn = [rows[attribution.draw_groups(len(rows), size, rng)] for rows in own.values() if len(rows) >= size]
+        if len(drawn) < 2:
+            break
+        groups = np.concatenate(drawn)
+        observed, *null = (
+            float((scores_NA[order][groups].sum(axis=1).argmax(axis=1) == test.authors_N[groups[:, 0]]).mean())
+            for order in [np.arange(len(scores_NA)), *shuffles]
+        )
+        result["attribution"][str(size)] = observed
+        result["shuffled"][str(size)] = float(np.mean(null))
+        result["p_value"][str(size)] = (1 + sum(value >= observed for value in null)) / (1 + PERMUTATIONS)
+    return result

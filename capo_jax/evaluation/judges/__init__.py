@@ -1,0 +1,1 @@
+"""Attribution by language models and by people."""

@@ -1,0 +1,1 @@
+"""What is measured of predictions. `table.py` lists the metrics."""

@@ -1,0 +1,1 @@
+"""Running sweeps on Slurm, Cloud TPU and W&B agents."""

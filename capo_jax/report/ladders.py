@@ -1,0 +1,224 @@
+"""Sorts a sweep's results into ladders: models that differ only in size, so that a trend may be fitted."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
+from capo_jax.evaluation.metrics.table import shown_in
+from capo_jax.evaluation.statistics import intervals
+from capo_jax.evaluation.statistics.intervals import Interval, Resampled
+from capo_jax.methods import table
+from capo_jax.methods.table import METHODS
+from capo_jax.report.comparisons import main_metric
+from capo_jax.report.selection import Group, Selector, tuned_keys
+from capo_jax.settings.config import shown
+from capo_jax.workdir.results import REPLICATE_KEYS, Results
+
+# Settings that change the question. They make another ladder, and are never tuned.
+_QUESTION_KEYS = (
+    *("data.annotators", "data.max_items", "data.train_fraction", "data.folds", "eval.max_items"),
+    *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
+    *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
+    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
+)
+
+
+@dataclasses.dataclass
+class Rung:
+    """One model, with each method at the setting that was chosen for it. Seeds and folds are pooled.
+
+    Attributes:
+        scores: The column `cell` names the seed and fold, so methods from different cells pair up.
+        temperatures: Likewise.
+        cells: The numbers of those that it is read from.
+    """
+
+    scores: pd.DataFrame
+    temperatures: pd.DataFrame
+    totals: pd.DataFrame
+    bootstrap: intervals.Bootstrap
+    cells: set[int]
+    is_tuned: bool = False
+    _estimates: dict[tuple, dict[str, Resampled]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def model(self) -> str:
+        return self.totals.model.iloc[0]
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return int(self.totals.parameters.iloc[0])
+
+    def estimate(
+        self, metric: str, method: str, baseline: str | None = None, annotator: str = EVERYONE
+    ) -> Resampled | None:
+        if (key := (method, baseline, annotator)) not in self._estimates:
+            self._estimates[key] = {name[2]: own for name, own in self._table.each([(method, baseline)], annotator)}
+        return self._estimates[key].get(metric)
+
+    def interval(self, metric: str, method: str, annotator: str = EVERYONE) -> Interval:
+        """With no bounds for a figure of a whole set, and all NaN for one that the method does not have."""
+        if resampled := self.estimate(metric, method, annotator=annotator):
+            return resampled.interval()
+        return Interval(self._means["value"].get((method, annotator, metric), math.nan), math.nan, math.nan)
+
+    def curve(self, method: str) -> Iterator[tuple[float, float, Interval]]:
+        """(temperature, NLL, attribution), from the sharpest on."""
+        own = self.temperatures[self.temperatures.method == method] if "attribution" in self.temperatures else None
+        for temperature, rows in own.groupby("temperature") if own is not None else ():
+            scores = intervals.ScoreTable(rows, self.bootstrap, ("nll", "attribution"))
+            if len(found := [each.interval() for _, each in scores.each([(method, None)])]) == 2:
+                yield temperature, found[0].estimate, found[1]
+
+    def model_of(self, method: str) -> str:
+        """A label model's encoder need not be the rung's model."""
+        return next(iter(self.totals.model[self.totals.method == method]), self.model)
+
+    def flops(self, method: str) -> float:
+        return self._means["training_flops"].get((method, EVERYONE, "label_accuracy"), math.nan)
+
+    @functools.cached_property
+    def _table(self) -> intervals.ScoreTable:
+        return intervals.ScoreTable(self.scores, self.bootstrap)
+
+    @functools.cached_property
+    def _means(self) -> dict[str, dict]:
+        return self.totals.groupby(["method", "annotator", "metric"])[["value", "training_flops"]].mean().to_dict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Ladder:
+    name: str
+    rungs: list[Rung]  # Smallest first.
+
+    def points(self, metric: str, method: str, baseline: str | None = None) -> list[tuple[Rung, Resampled]]:
+        return [(rung, point) for rung in self.rungs if (point := rung.estimate(metric, method, baseline))]
+
+
+@dataclasses.dataclass
+class Findings:
+    """The finished cells of one data set, on test if all have it and on dev otherwise.
+
+    Attributes:
+        selection: The dev metric by which settings are chosen. By default, the cells' `report.select`.
+        version: Its place in `results.versions`. Only the first ran on the latest data, weights and functions.
+    """
+
+    results: Results
+    dataset: str
+    selection: str = ""
+    version: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}, stale version {self.version}" if self.version else self.dataset
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        own = {
+            cell.index for cell in self.results.versions[self.version] if cell.settings["data.source"] == self.dataset
+        }
+        return [cells for cells in self.results.replicates if cells[0].index in own]
+
+    @functools.cached_property
+    def split(self) -> str:
+        return "test" if all("test" in cells[0].settings["eval.splits"] for cells in self.groups) else "dev"
+
+    @functools.cached_property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(method for cells in self.groups for method in cells[0].settings["methods"]))
+
+    @functools.cached_property
+    def answering_groups(self) -> list[Group]:
+        return [cells for cells in self.groups if _answers(cells) and self.split in cells[0].settings["eval.splits"]]
+
+    @functools.cached_property
+    def answering(self) -> list[str]:
+        """The methods that answer for one annotator at a time. Label models have a section of their own."""
+        return [method for method in self.methods if METHODS[method].answers]
+
+    @functools.cached_property
+    def claims(self) -> list[tuple[str, str]]:
+        return table.claims(self.methods)
+
+    @functools.cached_property
+    def metrics(self) -> set[str]:
+        totals = self.results.totals
+        return set(totals.metric[totals.cell.isin([cell.index for cells in self.groups for cell in cells])].unique())
+
+    @property
+    def main_metric(self) -> str:
+        return main_metric(self.metrics)
+
+    @functools.cached_property
+    def compared(self) -> list[str]:
+        extra = (metric for cells in self.groups for metric in cells[0].settings["eval.metrics"])
+        return [metric for metric in dict.fromkeys([*shown_in("differences"), *extra]) if metric in self.metrics]
+
+    @functools.cached_property
+    def bootstrap(self) -> intervals.Bootstrap:
+        cells = [cell for cells in self.groups for cell in cells]
+        return intervals.Bootstrap(self.results.scores_of(cells, self.split)["item"].unique())
+
+    @functools.cached_property
+    def selector(self) -> Selector:
+        stored = (cell.settings["report.select"] for cells in self.groups[::-1] for cell in cells)
+        asked = self.selection or next(filter(None, stored), "")
+        if asked and not (asked in self.metrics and asked in self.results.scores):
+            warning = f"Its items have no {asked}, so any settings are chosen by {self.main_metric}."
+            return Selector(self.results, "", self.main_metric, warnings=[warning])
+        return Selector(self.results, asked, self.main_metric)
+
+    @functools.cached_property
+    def ladders(self) -> list[Ladder]:
+        """Never across families, across LoRA and full tuning, or across amounts of data."""
+        sorted_groups: dict[str, dict[str, list[Group]]] = {}
+        for cells in self.groups:
+            settings, varied = cells[0].settings, cells[0].varied
+            if self.split in settings["eval.splits"]:
+                model, family = self.results.totals_of(cells, self.split)[["model", "family"]].iloc[0]
+                tuning = "LoRA" if settings["lora.rank"] else "full tuning"
+                if not _answers(cells):
+                    tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
+                question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
+                name = ", ".join([family, tuning, *question])
+                sorted_groups.setdefault(name, {}).setdefault(model, []).append(cells)
+        return [
+            Ladder(name, sorted(map(self._choose_rung, models, models.values()), key=lambda rung: rung.parameters))
+            for name, models in sorted_groups.items()
+        ]
+
+    @property
+    def rungs(self) -> list[Rung]:
+        return [rung for ladder in self.ladders for rung in ladder.rungs]
+
+    def rung(self, chosen: Mapping[str, Group], is_tuned: bool = False) -> Rung:
+        """From the cells that each method is to be read from."""
+        frames = (self.results.scores, self.results.temperatures, self.results.totals)
+        scores, temperatures, totals = (self._rows(frame, chosen) for frame in frames)
+        cells = {cell.index for own in chosen.values() for cell in own}
+        return Rung(scores, temperatures, totals, self.bootstrap, cells, is_tuned)
+
+    def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
+        cells = {cell.index: cell.settings for cells in chosen.values() for cell in cells}
+        frame = frame[frame.cell.isin(cells) & (frame.split == self.split)]
+        rows = pd.concat(
+            frame[(frame.method == method) & frame.cell.isin([cell.index for cell in own])]
+            for method, own in chosen.items()
+        )
+        replicates = {index: "/".join(str(own[key]) for key in REPLICATE_KEYS) for index, own in cells.items()}
+        return rows.assign(cell=rows.cell.map(replicates), seed=self.results.seeds_of(rows))
+
+    def _choose_rung(self, model: str, groups: list[Group]) -> Rung:
+        chosen = {HUMAN: max(groups, key=lambda cells: (_answers(cells), len(cells)))} | self.selector.choose(
+            model, groups
+        )
+        return self.rung(chosen, bool(tuned_keys([cells[0].settings for cells in groups])))
+
+
+def _answers(cells: Group) -> bool:
+    return any(METHODS[method].answers for method in cells[0].settings["methods"])

@@ -1,0 +1,240 @@
+"""The report's page, section by section."""
+
+import dataclasses
+import itertools
+import re
+
+import pandas as pd
+from etils import epath
+
+from capo_jax import pages, storage
+from capo_jax.console import log
+from capo_jax.data import crowds
+from capo_jax.errors import CapoError, Damaged, unknown
+from capo_jax.evaluation import item_scores
+from capo_jax.evaluation.metrics.table import shown_in
+from capo_jax.methods.table import METHODS, headline_pairs
+from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, receipts, verdicts
+from capo_jax.report.ladders import Findings
+from capo_jax.report.writer import Writer
+from capo_jax.settings.config import shown
+from capo_jax.storage import Record
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.results import REPLICATE_KEYS, Results
+
+_ITEMS_SHOWN = 5
+_CELLS_SHOWN = 10
+_INTERVALS = (
+    "Intervals are paired, at 95%. Where several seeds ran they cover seeds and held-out items, and otherwise items "
+    "only. The primary comparison stands alone. Any other is called detectable only after a correction."
+)
+
+
+def write_report(results: Results, selection: str = "") -> tuple[epath.Path, list[str]]:
+    """Returns the page's path and its opening sentences. Figures of results need only the top-level files."""
+    workdir, finished = results.workdir, set(results.totals.cell)
+    if not finished:
+        raise CapoError(f"No cell of {workdir.root} has finished, so there is nothing to report.")
+    if selection and selection not in item_scores.metric_names(results.scores):
+        raise unknown("metric to select by", selection, item_scores.metric_names(results.scores))
+    parts = itertools.product(range(len(results.versions)), results.totals.dataset.unique())
+    datasets = [own for version, name in parts if (own := Findings(results, name, selection, version)).groups]
+    sentences = [
+        verdict(findings, ladder)
+        for findings in datasets
+        for ladder in findings.ladders
+        for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
+        if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
+    ]
+
+    page = pages.Page(f"Scaling report: {workdir.name}")
+    writer = Writer(page, workdir.root / "report")
+    for sentence in sentences:
+        page.text(sentence, "lead")
+    if missing := [str(cell.index) for cell in workdir.cells if cell.index not in finished]:
+        page.text(f"Missing: cell {', '.join(missing)} of {len(workdir.cells)}. The last table says why.", "warning")
+    for findings in datasets:
+        name = f"{findings.name}: " if len(datasets) > 1 else ""
+        for warning in caveats.warnings(findings):
+            page.text(name + warning, "warning")
+        page.text(name + " ".join(caveats.notes(findings)))
+    page.text(_INTERVALS)
+    with pages.plotting():
+        for findings in datasets:
+            is_alone = not findings.version and results.totals.dataset.nunique() == 1
+            suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
+            of_answers = (_gains, _costs, _crowd, _levels, _ablations) if findings.answering else ()
+            for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
+                try:
+                    section(dataclasses.replace(writer, suffix=suffix), findings)
+                except Damaged as error:  # Only curves and generations read more than the tables.
+                    log.warning("%s The report goes without it.", error)
+                    page.text(f"A section is left out. {error}", "warning")
+    page.heading("Cells")
+    writer.table("cells", (_cell_row(results, cell, cell.index in finished) for cell in workdir.cells))
+    return writer.finish(), sentences
+
+
+def _gains(writer: Writer, findings: Findings) -> None:
+    if rows := [row for ladder in findings.ladders for row in gains.gain_rows(findings, ladder)]:
+        writer.page.heading(f"{findings.name}: what CAPO adds")
+        about = (f"{name} is {METHODS[name].title}." for _, name in findings.claims if METHODS[name].title)
+        caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
+        writer.figure("gains", figures.gains(findings), caption)
+        shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high", "items", "seeds"]
+        writer.page.table(shown_columns, ([row[name] for name in shown_columns] for row in rows if row["primary"]))
+        writer.table("gains", rows, "Above is the primary comparison. All of them, with their corrections")
+    rows = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
+    writer.table("fits", rows, "Trends with size. A slope is for each tenfold growth, and with one seed is no claim")
+
+
+def _costs(writer: Writer, findings: Findings) -> None:
+    human = "The human's own level is dashed: above it is exaggeration."
+    if findings.main_metric == "attribution" and any(gains.primary_claim(findings, each) for each in findings.ladders):
+        caption = f"Attribution against its cost. {human} NLL compares only within one tokenizer."
+        writer.figure("trade_off", figures.trade_off(findings), caption)
+    if rows := [row for ladder in findings.ladders for row in gains.temperature_rows(findings, ladder)]:
+        caption = f"Each method along its temperatures. It is better only where its curve lies above. {human}"
+        writer.figure("temperatures", figures.temperatures(findings), caption)
+        writer.table("temperatures", rows, "The points of those curves")
+
+
+def _crowd(writer: Writer, findings: Findings) -> None:
+    for number, ladder in enumerate(findings.ladders):
+        rung = ladder.rungs[-1]
+        ran = (each for each in findings.results.receipts if each["cell"] in rung.cells)
+        written = pd.DataFrame(list(map(crowd.items_labelled, ran))).mean()
+        pairs, metrics = headline_pairs(findings.answering), [findings.main_metric, "nll"]
+        if len(written) <= crowds.CROWD:
+            continue
+        if rows := list(crowd.band_rows(rung.scores, written.round().astype(int).to_dict(), pairs, metrics)):
+            writer.page.heading(f"{findings.name}: the crowd of {len(written):,}, with {rung.model}")
+            caption = "The gain against how much each annotator wrote, over those whom both methods serve."
+            writer.figure(f"crowd-{number}", crowd.figure(rows), caption)
+            writer.table(f"crowd-{number}", rows, "The bands")
+
+
+def _choices(writer: Writer, findings: Findings) -> None:
+    rows = [
+        {"model": model, "method": method, "setting": setting, "chosen by dev": findings.selector.metric_for(method)}
+        for model, method, setting in findings.selector.choices
+    ]
+    writer.table("choices", rows, "The settings that were chosen")
+
+
+def _labels(writer: Writer, findings: Findings) -> None:
+    if not labels.methods_of(findings):
+        return
+    rungs = [(ladder, rung) for ladder in findings.ladders for rung in ladder.rungs]
+    scores = [list(labels.score_rows(findings, *pair)) for pair in rungs]
+    writer.page.heading(f"{findings.name}: label models")
+    for number, rows in enumerate(scores):
+        encoders = dict.fromkeys(row["model"] for row in rows if row["method"] not in ("train_mean", "human"))
+        caption = f"On {findings.split}, with {', '.join(encoders) or 'no encoder'}. Only F1 is better when higher."
+        if rows:
+            writer.figure(f"labels-{number}", labels.figure(rows), f"{caption} The floor is dashed.")
+    writer.table("labels", (row for rows in scores for row in rows), "The scores, with intervals")
+    differences = gains.with_corrections([row for pair in rungs for row in labels.difference_rows(findings, *pair)])
+    writer.table("label_differences", differences, "Each model minus its controls")
+
+
+def _receipts(writer: Writer, findings: Findings) -> None:
+    cells = {cells[0].index: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
+    for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
+        cell = cells[receipt["cell"]]
+        if number == 0:
+            writer.page.heading(f"{findings.name}: receipts")
+            writer.page.text("An annotator is in the minority where their label is not the item's commonest.")
+        title = f"Cell {cell.index}{cell.title and f' ({cell.title})'}"
+        writer.table(f"receipt-{cell.index}", receipts.fact_rows(receipt), f"{title}: what it was run on")
+        rows = receipts.score_rows(receipt, findings.split)
+        writer.table(f"sides-{cell.index}", rows, f"{title}: the majority and the minority, on {findings.split}")
+    writer.table("cuts", caveats.cut_rows(findings), "What was cut or dropped, summed over annotators")
+
+
+def _levels(writer: Writer, findings: Findings) -> None:
+    rungs = findings.rungs
+    found = dict.fromkeys(
+        metric for rung in rungs for metric in rung.totals.metric if not metric.startswith("style_kl_")
+    )
+    headline = [metric for metric in dict.fromkeys([*shown_in("headline"), *findings.compared]) if metric in found]
+    metrics = list(dict.fromkeys([*headline, *found]))
+    writer.page.heading(f"{findings.name}: each method and annotator")
+    writer.table("metrics", (row for each in findings.ladders for row in gains.level_rows(findings, each, headline)))
+    writer.figure("annotators", figures.annotators(findings), "Each annotator, up to the first twelve.")
+    writer.page.heading(f"{findings.name}: every metric")
+    caption = "A figure of a whole set, such as macro-F1, has no interval."
+    writer.figure("parameters", figures.metrics_against(findings, metrics, flops=False), f"Against size. {caption}")
+    if any(rung.flops(method) > 0 for rung in rungs for method in findings.answering):
+        caption = (
+            "The main ones against the FLOPs of all annotators' training, with the stages that a method starts from."
+        )
+        writer.figure("flops", figures.metrics_against(findings, headline, flops=True), caption)
+
+
+def _ablations(writer: Writer, findings: Findings) -> None:
+    rows, lines = ablations.difference_rows(findings), list(ablations.lines(findings))
+    if rows or lines:
+        writer.page.heading(f"{findings.name}: ablations")
+    for key, rungs in lines:
+        writer.figure(f"ablation-{key}", figures.ablation(findings, key, rungs), f"Each {key}, on {findings.split}.")
+    writer.table("ablations", rows, "Each setting minus each other, corrected for their number")
+
+
+def _records(findings: Findings) -> list[tuple[str, Record]]:
+    """The title and record of one cell of each setting, where the work directory still has its stages."""
+    found = []
+    for cell in (cells[0] for cells in findings.groups):
+        record = cell.record()
+        if record and (cell.root / record["scores"]).exists():
+            title = " ".join(f"{key}={shown(value)}" for key, value in cell.varied.items() if key not in REPLICATE_KEYS)
+            found.append((title.replace("model.name=", "") or cell.settings["model.name"], record))
+    return found[:_CELLS_SHOWN]
+
+
+def _curves(writer: Writer, findings: Findings) -> None:
+    root = findings.results.workdir.root
+    histories: dict[str, dict[str, list[list[Record]]]] = {}
+    for title, record in _records(findings):
+        trained = [[model["curve"] for model in own.values()][: crowds.CROWD] for own in record["models"].values()]
+        for paths in (*trained, *(rival["curves"] for rival in record.get("rivals", {}).values())):
+            stage = paths[0].split("/")[1].rpartition("-")[0]  # Methods may share a model.
+            histories.setdefault(stage, {})[title] = [storage.read_records(root / path) for path in paths]
+    if histories:
+        writer.page.heading(f"{findings.name}: training")
+        lines = f"A smoothed line for each of up to {crowds.CROWD} annotators or members"
+        caption = f"{lines}, for the first seed of up to {_CELLS_SHOWN} settings."
+        writer.figure("curves", figures.curves(histories), caption)
+
+
+def _generations(writer: Writer, findings: Findings) -> None:
+    for number, (title, record) in enumerate(_records(findings) if findings.answering else []):
+        if number == 0:
+            writer.page.heading(f"{findings.name}: generations")
+            writer.page.text(
+                f"The first {_ITEMS_SHOWN} items. A model's answer is its greedy label and its first sample."
+            )
+        stored = storage.read_json(findings.results.workdir.root / record["scores"])["generations"]
+        own = [row for row in stored if row["split"] == findings.split]
+        items = list(dict.fromkeys(row["item"] for row in own))[:_ITEMS_SHOWN]
+        rows: dict[tuple[int, str], Record] = {}
+        for row in (row for row in own if row["item"] in items):
+            start = {
+                "item": row["inputs"],
+                "annotator": row["annotator"],
+                "human": f"[{row['human_label']}] {row['human_explanation']}",
+            }
+            answer = f"[{row['label'] or 'unparsable'}] {row['explanation']}"
+            rows.setdefault((items.index(row["item"]), row["annotator"]), start)[row["method"]] = answer
+        writer.table(f"generations-{number}", (rows[place] for place in sorted(rows)), title)
+
+
+def _cell_row(results: Results, cell: Cell, has_results: bool) -> Record:
+    state, reason = ("done", "") if has_results else cell.status()
+    state, reason = ("stale", results.stale[cell.index]) if cell.index in results.stale else (state, reason)
+    return {
+        "cell": cell.index,
+        "settings": cell.title,
+        "state": state if has_results else f"missing: {state}",
+        "reason": reason,
+    }

@@ -1,1 +1,0 @@
-"""Stages of an experiment, sweeps, planning, launching and reports."""

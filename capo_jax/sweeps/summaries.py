@@ -1,0 +1,73 @@
+"""What W&B is told of a finished cell, and of a whole sweep."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from etils import epath
+
+from capo_jax import storage
+from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
+from capo_jax.methods.table import METHODS
+from capo_jax.report.comparisons import compare
+from capo_jax.settings.config import Settings
+from capo_jax.storage import Record
+from capo_jax.training import tracking
+from capo_jax.training.tracking import Tracker
+from capo_jax.workdir import views
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
+
+
+def names(settings: Settings, sweep_name: str) -> dict[str, str | None]:
+    group = settings["wandb.group"] or sweep_name
+    return {"project": settings["wandb.project"], "entity": settings["wandb.entity"] or None, "group": group}
+
+
+def summary(cell: Cell, record: Record, scores: Record, unshown: Collection[str] = ()) -> Record:
+    """First what a sweep's table and parallel-coordinates chart need, under keys that all cells share."""
+    totals = {
+        "/".join(row[key] for key in ("split", "method", "annotator", "metric")): row["value"]
+        for row in scores["totals"]
+        if row["annotator"] not in unshown
+    }
+    cost = {key: record[key] for key in ("flops", "tokens", "seconds")}
+    return _gain(cell, record, scores, totals) | cost | {"device": record["devices"]["kind"]} | totals
+
+
+def _gain(cell: Cell, record: Record, scores: Record, totals: Record) -> Record:
+    """Over the fairest control that ran. On dev, if it can be, since such charts are used to choose settings."""
+    ran, splits = cell.settings["methods"], cell.settings["eval.splits"]
+    pairs = [(name, other) for name in ran for other in METHODS[name].controls if other in ran]
+    pairs += [(name, other) for name in ran for other in METHODS[name].claims if other in ran]
+    if not pairs:
+        return {}
+    (method, control), split = pairs[0], "dev" if "dev" in splits else splits[0]
+    alone = Workdir(cell.root, "").having([dataclasses.replace(cell, fingerprints={})])
+    items = [row for row in scores["items"] if row["method"] in (method, control) and row["split"] == split]
+    table = compare(Results.of(views.View(alone, {cell.id: views.rows_of(record, scores | {"items": items})})))
+    is_wanted = (table.method == method) & (table.baseline == control) & (table.split == split)
+    own = table[is_wanted & (table.annotator == EVERYONE)].set_index("metric")
+    metrics = [name for name in (METHODS[method].metric, "attribution", "label_accuracy") if name in own.index]
+    if not metrics:
+        return {}
+    main = own.loc[metrics[0]]
+    found = {"gain": float(main.difference), "gain_low": float(main.low), "gain_high": float(main.high)}
+    found |= {"nll_cost": float(own.difference["nll"])} if "nll" in own.index else {}
+    levels = {name: f"{split}/{method}/{EVERYONE}/{name}" for name in (metrics[0], "nll")}
+    levels["human_attribution"] = f"{split}/{HUMAN}/{EVERYONE}/attribution"
+    about = {"gain_of": f"{method} - {control}, {metrics[0]} on {split}"}
+    return found | about | {name: totals[key] for name, key in levels.items() if key in totals}
+
+
+def log_sweep(planned: Workdir, results: Results, figures: Sequence[epath.Path] = ()) -> None:
+    """One more run in the group, with the comparisons and `figures`. The same ones are sent once."""
+    root, settings = planned.root, planned.cells[0].settings
+    if settings["wandb.mode"] == "disabled":
+        return
+    key = storage.digest([views.checksum(storage.read_bytes(root / views.TOTALS)), [path.name for path in figures]])
+    if not tracking.was_sent(root, key):
+        table, own = compare(results), names(settings, planned.name)
+        tracker = Tracker(root, settings["wandb.mode"], {}, name=f"{planned.name} report", job_type="report", **own)
+        tracker.report(key, table[table.annotator == EVERYONE], figures)
+        tracker.close()

@@ -1,1 +1,0 @@
-"""Scripts that start a sweep on a cluster. Installed as ``capo_jax.launch``."""
