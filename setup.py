@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["capo_jax*"]), "capo_jax.configs"],
     package_dir={"capo_jax": "capo_jax", "capo_jax.configs": "configs"},
-    package_data={"": ["py.typed", "*.sh", "templates/*.html"]},
+    package_data={"": ["py.typed", "*.sh", "*.sha256", "templates/*.html"]},
 )

@@ -10,6 +10,8 @@ from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.summary import summarize
 from capo_jax.settings.config import load_config, make_config, parse_override
 
+_ANNOTATORS_SHOWN = 30
+
 
 def corpus_of(args: argparse.Namespace) -> Corpus:
     """`args.source`, read as the `data.` keys of the config and its overrides say."""
@@ -34,11 +36,20 @@ def check(args: argparse.Namespace) -> None:
         for counts in summary["splits"].values()
     ]
     print_table([args.source, *summary["splits"]], ([name, *(c[name] for c in columns)] for name in columns[0]))
+    _print_written(summary["written"])
     traits = f" Annotator traits: {', '.join(summary['traits'])}." if summary["traits"] else ""
     print(f"\nThe split is {summary['split']}, and the labels are {summary['scale']}.{traits}")
     print(f"One prompt and response:\n\n{summary['example']}\n")
     for warning in summary["warnings"]:
         print(f"Warning: {warning}")
+
+
+def _print_written(written: dict[str, dict[str, int]]) -> None:
+    print()
+    rows = [[name, *counts.values()] for name, counts in written.items()]
+    print_table(["annotator", "train", "dev", "test", "words in train"], rows[:_ANNOTATORS_SHOWN])
+    if rest := rows[_ANNOTATORS_SHOWN:]:
+        print(f"{len(rest):,} more have at most {rest[0][1]:,} annotations in train. --json lists everyone.")
 
 
 def dump(args: argparse.Namespace) -> None:

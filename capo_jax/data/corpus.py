@@ -91,6 +91,11 @@ class Corpus:
         return {name: counts[name] for name in self.annotators}
 
     @functools.cached_property
+    def annotations_written(self) -> collections.Counter[str]:
+        """How many training annotations each annotator has."""
+        return collections.Counter(a.annotator for item in self.splits["train"] for a in item.annotations)
+
+    @functools.cached_property
     def digests(self) -> dict[str, str]:
         """For each split, a hash of its content and of the task."""
         task = dataclasses.asdict(self.task)
@@ -137,6 +142,25 @@ class Corpus:
         count = math.ceil(round(fraction * len(train), 9))
         kept = sorted(seeds.generator(seed, "fraction").permutation(len(train))[:count])
         return dataclasses.replace(self, splits={**self.splits, "train": tuple(train[i] for i in kept)})
+
+    def per_annotator(self, count: int, seed: int, annotators: Collection[str] = ()) -> Self:
+        """`annotators`, or else all, keep `count` training annotations. For one seed, fewer are a subset of more.
+
+        Everyone takes the items in one order, so those who share items keep the same ones, and with them their
+        contrasts. A count of 0 keeps everything.
+        """
+        if not count:
+            return self
+        train, left = self.splits["train"], dict.fromkeys(annotators or self.annotators, count)
+        kept: dict[str, list[Annotation]] = collections.defaultdict(list)
+        for item in sorted(train, key=lambda item: seeds.derive(seed, "per_annotator", item.id)):
+            for annotation in item.annotations:
+                if left.get(annotation.annotator) != 0:
+                    kept[item.id].append(annotation)
+                if left.get(annotation.annotator):
+                    left[annotation.annotator] -= 1
+        train = tuple(item._replace(annotations=tuple(kept[item.id])) for item in train if item.id in kept)
+        return dataclasses.replace(self, splits={**self.splits, "train": train})
 
     def limited(self, annotators: Collection[str], count: int, seed: int) -> Self:
         """These annotators keep `count` of their training items. For one seed, fewer are a subset of more."""

@@ -6,16 +6,17 @@ import hashlib
 import http.client
 import os
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from etils import epath
 
 from capo_jax import storage
 from capo_jax.console import log
-from capo_jax.data.corpus import SPLITS, Corpus
+from capo_jax.data.corpus import SPLITS, Corpus, Item
 from capo_jax.data.files import reading
 from capo_jax.data.files.layouts import varierr
 from capo_jax.data.files.options import ReadOptions
+from capo_jax.data.public_sets import arguments, puns
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
@@ -63,6 +64,19 @@ class LiveNLI:
         return dataclasses.replace(corpus, traits={}, notes={**corpus.notes, "warnings": []})  # Nothing was guessed.
 
 
+@dataclasses.dataclass(frozen=True)
+class OwnFormat:
+    """One of `public_sets`. `reader` takes the files, in the order of `checksums`, to the splits."""
+
+    task: Task
+    checksums: Mapping[str, str]
+    urls: Mapping[str, str]
+    reader: Callable[[Sequence[epath.Path]], Mapping[str, tuple[Item, ...]]]
+
+    def read(self, name: str) -> Corpus:
+        return Corpus(name, self.task, self.reader(_fetch(self.checksums, self.urls)))
+
+
 def _fetch(checksums: Mapping[str, str], urls: Mapping[str, str] | None = None) -> list[epath.Path]:
     """Each file of a map from relative path to SHA-256: from CAPO_DATA_DIR if it is set, or else through the cache."""
     given = os.environ.get("CAPO_DATA_DIR")
@@ -93,7 +107,7 @@ def _yes_or_no(question: str, template: str) -> Task:
     return Task(f"{question} Give the label 1 for yes or 0 for no.", template, ("0", "1"), needs_explanation=False)
 
 
-DATA_SETS: dict[str, PublicSet | LiveNLI] = {
+DATA_SETS: dict[str, PublicSet | LiveNLI | OwnFormat] = {
     # Weber-Genzel, Peng, de Marneffe and Plank 2024.
     "varierr": PublicSet(
         varierr.TASK,
@@ -131,6 +145,8 @@ DATA_SETS: dict[str, PublicSet | LiveNLI] = {
         ),
         "34d5e6d2cecfe3123c9972a681b4725a0f9cdae95de727a5d4392cc407f9c764",
     ),
+    "puns": OwnFormat(puns.TASK, puns.CHECKSUMS, puns.URLS, puns.read),
+    "arguments": OwnFormat(arguments.TASK, arguments.CHECKSUMS, arguments.URLS, arguments.read),
     # Almanea and Poesio.
     "armis": PublicSet(
         _yes_or_no("Is the tweet misogynistic or sexist?", "Tweet: {text}"),

@@ -8,6 +8,7 @@ from typing import Any
 from capo_jax.data.contrasts import POLICIES
 from capo_jax.data.corpus import Corpus, Item, annotators_of, text_key
 from capo_jax.data.tasks import Task
+from capo_jax.data.words import words
 
 _NAMES_SHOWN = 5
 
@@ -26,6 +27,7 @@ def summarize(corpus: Corpus) -> dict[str, Any]:
     return {
         "source": corpus.name,
         "splits": splits,
+        "written": _written(corpus),
         "scale": "ordinal" if corpus.task.ordinal else "nominal",
         "prompt": corpus.task.prompt({}),
         "example": corpus.example(),
@@ -37,6 +39,17 @@ def summarize(corpus: Corpus) -> dict[str, Any]:
         **corpus.notes,
         "warnings": [*corpus.notes.get("warnings", []), *_item_warnings(corpus), *_annotator_warnings(corpus)],
     }
+
+
+def _written(corpus: Corpus) -> dict[str, dict[str, int]]:
+    """By annotator, their annotations in each split and their words in train. Who has the most in train is first."""
+    counts: dict[str, dict[str, int]] = collections.defaultdict(lambda: dict.fromkeys([*corpus.splits, "words"], 0))
+    for split, items in corpus.splits.items():
+        for annotation in (annotation for item in items for annotation in item.annotations):
+            counts[annotation.annotator][split] += 1
+            if split == "train" and annotation.explanation:
+                counts[annotation.annotator]["words"] += len(words(annotation.explanation))
+    return dict(sorted(counts.items(), key=lambda entry: (-entry[1]["train"], entry[0])))
 
 
 def count_pairs(task: Task, items: Sequence[Item]) -> dict[str, int]:

@@ -81,6 +81,7 @@ class Setup:
         data = self.config.data
         corpus = self.whole_corpus.first(data.max_items) if data.max_items else self.whole_corpus
         corpus, count = corpus.train_fraction(data.train_fraction, self.config.seed), self.config.adapt.annotations
+        corpus = corpus.per_annotator(data.per_annotator, self.config.seed, data.annotators)
         corpus = corpus.limited(data.annotators, count, self.config.seed) if count else corpus
         return dataclasses.replace(corpus, splits={**corpus.splits, NEW: self.asked}) if self.asked else corpus
 

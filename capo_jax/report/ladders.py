@@ -23,7 +23,7 @@ _QUESTION_KEYS = (
     *("data.annotators", "data.max_items", "data.train_fraction", "data.folds", "eval.max_items"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
-    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
+    *("data.min_annotations", "data.per_annotator", "adapt.annotations", "fairness.swaps", "fairness.weight"),
 )
 
 

@@ -25,6 +25,7 @@ DEFAULTS: Settings = {
     "data.min_annotations": 1,
     "data.max_items": 0,
     "data.train_fraction": 1.0,
+    "data.per_annotator": 0,
     "data.folds": 0,
     "data.fold": 0,
     "data.max_prompt_tokens": 320,

@@ -30,7 +30,7 @@ _MAY_BE_ZERO = {
     *("seed", "data.max_items", "data.folds", "data.fold", "data.split_seed", "lora.rank", "eval.max_items"),
     *("mesh.data", "mesh.fsdp", "batch.microbatches", "encoder.learning_rate", "classifier.weight_decay"),
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
-    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations"),
+    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations", "data.per_annotator"),
     *("adapt.annotations", "adapt.learning_rate", "fairness.weight"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }

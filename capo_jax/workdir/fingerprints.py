@@ -90,6 +90,8 @@ def _facts(settings: Settings, own: Fingerprints) -> Iterator[tuple[tuple, str]]
             subset = ["data.fold", "data.max_items"]
             if name.startswith("train") and settings["data.train_fraction"] < 1:
                 subset += ["data.train_fraction", "seed"]
+            if name.startswith("train") and settings["data.per_annotator"]:
+                subset += ["data.per_annotator", "data.annotators", "seed"]
             if name.startswith("train") and settings["adapt.annotations"]:
                 subset += ["adapt.annotations", "data.annotators", "seed"]
             yield ("other data", name, values(*_READING, *subset)), value

@@ -41,3 +41,19 @@ def test_parsing(text, answer):
 
 def test_users_text_is_formatted_once():
     assert demo.TASK.prompt({"review": "{review} {0} \\1"}).endswith("Review: {review} {0} \\1\n")
+
+
+def test_amounts_for_each_annotator_are_exact_and_nested_and_keep_their_contrasts():
+    corpus = load_corpus("demo")
+    small, large, reseeded = (corpus.per_annotator(count, seed) for count, seed in ((7, 0), (50, 0), (7, 1)))
+    assert [set(each.annotations_written.values()) for each in (small, large)] == [{7}, {50}]
+    assert all(item in large.splits["train"] and len(item.annotations) == 4 for item in small.splits["train"])
+    assert small.splits["train"] != reseeded.splits["train"]
+    assert small.digests["test"] == corpus.digests["test"]
+    assert corpus.per_annotator(7, 0, ["Ann2"]).annotations_written == {
+        "Ann1": 400,
+        "Ann2": 7,
+        "Ann3": 400,
+        "Ann4": 400,
+    }
+    assert corpus.per_annotator(401, 0) == corpus.per_annotator(0, 0) == corpus

@@ -228,7 +228,10 @@ class Trained(Decoding):
     def _lacking(self, setup: Setup) -> dict[str, list[str]]:
         least, contrast, found = setup.config.data.min_annotations, setup.config.capo.contrast, dict[str, list[str]]()
         for name in setup.annotators:
-            if sum(len(item.by(name)) for voice in self.voices(setup, name) for item in voice.items) < max(least, 1):
+            written = sum(len(item.by(name)) for voice in self.voices(setup, name) for item in voice.items)
+            if written == setup.config.data.per_annotator > 0:  # So that every amount of data has the same people.
+                written = setup.whole_corpus.annotations_written[name]
+            if written < max(least, 1):
                 found.setdefault(f"fewer annotations than data.min_annotations={least}", []).append(name)
             elif self.prefers and not self.examples(setup, name)[1]["pairs"]:
                 found.setdefault(f"no preference pair under capo.contrast={contrast}", []).append(name)

@@ -1,0 +1,1 @@
+"""The named data sets whose files need a reader of their own."""
