@@ -127,7 +127,7 @@ def _add_runs(commands: Any) -> None:
     clean = _command(commands, "clean", "status:clean", "list the files that no result needs", "workdir")
     clean.add_argument("--yes", action="store_true", help="delete them")
     report = _command(commands, "report", "runs:report", "write the report again", "workdir")
-    report.add_argument("--select", default="", help="the dev metric that chooses settings (default: by method)")
+    report.add_argument("--select", default="", help="the dev metric that chooses settings (default: NLL)")
 
 
 def _add_hardware(commands: Any) -> None:

@@ -32,7 +32,7 @@ class Method:
         title: Its name in a sentence, or for a control what it is.
         caveat: Printed under a table that has it.
         explains: Whether it writes explanations.
-        metric: The one that it is made for, and by which its settings are chosen. By default, the report's main one.
+        metric: The one that it is made for, and by which its settings are chosen. By default, NLL.
         tempers: Whether it has a curve over `eval.temperatures`.
         answers: Whether it gives responses for one annotator at a time. Otherwise it gives only labels, for anyone.
     """

@@ -67,7 +67,7 @@ METHODS = {method.name: method for method in _ALL}
 
 
 def claims(names: Sequence[str]) -> list[tuple[str, str]]:
-    """(method, control), among the methods that ran. The first is the primary comparison."""
+    """(method, control), among the methods that ran, the fairest control first."""
     return [(name, control) for name in names for control in METHODS[name].controls if control in names]
 
 

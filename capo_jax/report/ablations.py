@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from capo_jax.evaluation.statistics.intervals import ScoreTable
-from capo_jax.report import gains
+from capo_jax.report import comparisons, gains
 from capo_jax.report.ladders import Findings, Rung
 from capo_jax.report.selection import Group, tuned_keys
 from capo_jax.settings.config import shown
@@ -32,7 +32,7 @@ def lines(findings: Findings) -> Iterator[tuple[str, dict[str, dict[Any, Rung]]]
 
 
 def difference_rows(findings: Findings) -> list[Record]:
-    """One setting minus another, for each method that they reach and for the primary comparison."""
+    """One setting minus another, for each method that they reach and for CAPO minus its fairest controls."""
     by_model: dict[str, list[Group]] = {}
     for cells in findings.answering_groups:
         by_model.setdefault(cells[0].settings["model.name"], []).append(cells)
@@ -47,9 +47,10 @@ def _differences(findings: Findings, model: str, groups: list[Group]) -> Iterato
     scores = (_rung(findings, cells).scores for cells in groups)
     named = pd.concat(own.assign(method=f"{index}:" + own.method) for index, own in enumerate(scores))
     table = ScoreTable(named, findings.bootstrap, findings.compared)
-    for index, (method, control) in itertools.product(range(len(groups)), findings.claims[:1]):
+    pairs = list(dict.fromkeys(filter(None, [comparisons.primary(findings.claims), *findings.claims[:1]])))
+    for index, (method, control) in itertools.product(range(len(groups)), pairs):
         table.add_difference(f"{index}:{method} - {control}", f"{index}:{method}", f"{index}:{control}")
-    subjects = [*map(" - ".join, findings.claims[:1]), *findings.answering]
+    subjects = [*map(" - ".join, pairs), *findings.answering]
     for (i, first), (j, second) in itertools.combinations(enumerate(groups), 2):
         differing = len(tuned_keys([first[0].settings, second[0].settings]))
         if differing == 1 or (differing and len(groups) <= _ALL_PAIRS):

@@ -10,6 +10,9 @@ from capo_jax.storage import Record
 def warnings(findings: Findings) -> Iterator[str]:
     own = [cell.index for cells in findings.groups for cell in cells]
     yield from _grouped((cell, f"Stale. {why}") for cell, why in findings.results.stale.items() if cell in own)
+    scored = (cell for cells in findings.groups for cell in cells if findings.split in cell.settings["eval.splits"])
+    if left_out := set(own) - {cell.index for cell in scored}:
+        yield f"{named_cells(left_out)}: not scored on {findings.split}, and so in no table or figure."
     yield from dict.fromkeys(findings.selector.warnings)
     if findings.selector.choices and findings.split == "dev":
         yield "Settings were chosen on dev and are reported on dev, so the figures are optimistic."
@@ -27,7 +30,7 @@ def notes(findings: Findings) -> Iterator[str]:
     elif recorded and findings.answering:
         yield "No prompt or response was cut, and no contrast was dropped."
     if unknown := [cell.index for cells in findings.answering_groups for cell in cells if cell.index not in recorded]:
-        yield f"{_cells(unknown)}: what was cut or dropped is not on record."
+        yield f"{named_cells(unknown)}: what was cut or dropped is not on record."
 
 
 def cut_rows(findings: Findings) -> Iterator[Record]:
@@ -37,7 +40,7 @@ def cut_rows(findings: Findings) -> Iterator[Record]:
 
 
 def _receipts(findings: Findings) -> list[Record]:
-    cells = {cell.index for cells in findings.groups for cell in cells}
+    cells = {cell.index for cells in findings.shown for cell in cells}
     return [receipt for receipt in findings.results.receipts if receipt["cell"] in cells]
 
 
@@ -46,9 +49,9 @@ def _grouped(texts: Iterable[tuple[int, str]]) -> Iterator[str]:
     cells: dict[str, list[int]] = {}
     for cell, text in texts:
         cells.setdefault(text, []).append(cell)
-    return (f"{_cells(own)}: {text}" for text, own in cells.items())
+    return (f"{named_cells(own)}: {text}" for text, own in cells.items())
 
 
-def _cells(indices: Iterable[int]) -> str:
+def named_cells(indices: Iterable[int]) -> str:
     found = sorted(indices)
     return f"Cell{'s' * (len(found) > 1)} {', '.join(map(str, found))}"

@@ -105,7 +105,7 @@ def gains(findings: Findings) -> Figure:
                         color=_colour(findings, baseline),
                         marker=marker,
                     )
-                    colours[f"{method} - {baseline}{'' if series else ' (primary)'}"] = _colour(findings, baseline)
+                    colours[f"{method} - {baseline}"] = _colour(findings, baseline)
         axes.set_title(f"{metric} (lower is better)" if findings.results.better(metric) == "lower" else metric)
         sizes.draw(axes)
     panels[0].set_ylabel("difference")

@@ -8,13 +8,20 @@ from capo_jax.evaluation.item_scores import HUMAN
 from capo_jax.evaluation.metrics import table as metrics
 from capo_jax.evaluation.statistics import fits, intervals
 from capo_jax.evaluation.statistics.intervals import Resampled
+from capo_jax.report import comparisons
 from capo_jax.report.ladders import Findings, Ladder, Rung
 from capo_jax.storage import Record
 
 
-def primary_claim(findings: Findings, ladder: Ladder) -> tuple[str, str] | None:
-    """The method and the fairest of its controls that ran."""
-    return next((claim for claim in findings.claims if ladder.points(findings.main_metric, *claim)), None)
+def ran(findings: Findings, ladder: Ladder) -> list[tuple[str, str]]:
+    """Each method with each of its controls that ran beside it, the fairest first."""
+    metrics = ("nll", findings.main_metric)
+    return [claim for claim in findings.claims if any(ladder.points(metric, *claim) for metric in metrics)]
+
+
+def primary(findings: Findings, ladder: Ladder) -> tuple[tuple[str, str] | None, str]:
+    """The pair and the metric."""
+    return comparisons.primary(ran(findings, ladder)), "nll"
 
 
 def place(ladder: Ladder, rung: Rung) -> Record:
@@ -31,10 +38,11 @@ def with_corrections(rows: list[Record]) -> list[Record]:
 
 
 def gain_rows(findings: Findings, ladder: Ladder) -> list[Record]:
-    primary = (primary_claim(findings, ladder), findings.main_metric)
+    first = primary(findings, ladder)
     rows = [
         place(ladder, rung)
-        | {"comparison": " - ".join(claim), "metric": metric, "primary": (claim, metric) == primary, **columns(point)}
+        | {"comparison": " - ".join(claim), "metric": metric, "primary": (claim, metric) == first, **columns(point)}
+        | {"fault": rung.faults.of(*claim)}
         for claim in findings.claims
         for metric in findings.compared
         for rung, point in ladder.points(metric, *claim)
@@ -43,10 +51,11 @@ def gain_rows(findings: Findings, ladder: Ladder) -> list[Record]:
 
 
 def fit_rows(findings: Findings, ladder: Ladder) -> list[Record]:
-    rows, primary = [], (primary_claim(findings, ladder), findings.main_metric)
+    rows, first = [], primary(findings, ladder)
     for method, baseline in [*findings.claims, *((method, None) for method in findings.answering)]:
         for metric in findings.compared:
             found = ladder.points(metric, method, baseline)
+            found = [(rung, point) for rung, point in found if not (baseline and rung.faults.of(method, baseline))]
             sizes, points = [rung.parameters for rung, _ in found], [point for _, point in found]
             fitted = dict(filter(None, [fits.trend(sizes, points)]))
             if baseline is None and metrics.WEIGHTS.get(metric) == "tokens":  # Only a loss is expected to follow one.
@@ -56,7 +65,7 @@ def fit_rows(findings: Findings, ladder: Ladder) -> list[Record]:
                 "of": f"{method} - {baseline}" if baseline else method,
                 "metric": metric,
             }
-            about |= {"primary": ((method, baseline), metric) == primary, "sizes": len(sizes)}
+            about |= {"primary": ((method, baseline), metric) == first, "sizes": len(sizes)}
             rows += [about | {"fit": kind} | columns(each) for kind, each in fitted.items()]
     return with_corrections([{name: row[name] for name in row if name != "seed_sd"} for row in rows])
 

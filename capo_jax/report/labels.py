@@ -11,7 +11,7 @@ from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, compared
 from capo_jax.report import gains
 from capo_jax.report.ladders import Findings, Ladder, Rung
-from capo_jax.report.verdicts import ONE_SEED, shown_interval
+from capo_jax.report.verdicts import ONE_SEED, none_yet, shown_interval
 from capo_jax.storage import Record
 
 METRICS = (*shown_in("labels")[:6], "label_accuracy")
@@ -23,6 +23,8 @@ def methods_of(findings: Findings) -> list[str]:
 
 def verdict(findings: Findings, ladder: Ladder) -> str:
     """Of the ladder's largest model."""
+    if findings.split != "test":
+        return none_yet(findings, ladder)
     rung, methods = ladder.rungs[-1], [METHODS[name] for name in methods_of(findings)]
     claims = [(method.name, control, method.metric) for method in methods for control in method.claims]
     plain = [(method.name, control, method.metric) for method in methods for control in method.baselines[:1]]

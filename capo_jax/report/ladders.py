@@ -14,9 +14,10 @@ from capo_jax.evaluation.statistics.intervals import Interval, Resampled
 from capo_jax.methods import table
 from capo_jax.methods.table import METHODS
 from capo_jax.report.comparisons import main_metric
-from capo_jax.report.selection import Group, Selector, tuned_keys
+from capo_jax.report.faults import Faults
+from capo_jax.report.selection import Group, Selector, favours_caricature, replicate, scoring, shares, tuned_keys
 from capo_jax.settings.config import shown
-from capo_jax.workdir.results import REPLICATE_KEYS, Results
+from capo_jax.workdir.results import Results
 
 # Settings that change the question. They make another ladder, and are never tuned.
 _QUESTION_KEYS = (
@@ -42,6 +43,7 @@ class Rung:
     totals: pd.DataFrame
     bootstrap: intervals.Bootstrap
     cells: set[int]
+    faults: Faults
     is_tuned: bool = False
     _estimates: dict[tuple, dict[str, Resampled]] = dataclasses.field(default_factory=dict)
 
@@ -96,12 +98,13 @@ class Ladder:
     rungs: list[Rung]  # Smallest first.
 
     def points(self, metric: str, method: str, baseline: str | None = None) -> list[tuple[Rung, Resampled]]:
-        return [(rung, point) for rung in self.rungs if (point := rung.estimate(metric, method, baseline))]
+        rungs = (rung for rung in self.rungs if not rung.faults.leave_nothing(method, baseline or "", metric))
+        return [(rung, point) for rung in rungs if (point := rung.estimate(metric, method, baseline))]
 
 
 @dataclasses.dataclass
 class Findings:
-    """The finished cells of one data set, on test if all have it and on dev otherwise.
+    """The finished cells of one data set, on one split.
 
     Attributes:
         selection: The dev metric by which settings are chosen. By default, the cells' `report.select`.
@@ -126,7 +129,17 @@ class Findings:
 
     @functools.cached_property
     def split(self) -> str:
-        return "test" if all("test" in cells[0].settings["eval.splits"] for cells in self.groups) else "dev"
+        """Test, unless some model has no setting whose seeds all scored it, and dev can stand in."""
+        models = {
+            split: {cells[0].settings["model.name"] for cells in self.groups if shares(cells, split)}
+            for split in ("dev", "test")
+        }
+        return "dev" if models["dev"] - models["test"] else "test"
+
+    @functools.cached_property
+    def shown(self) -> list[Group]:
+        """Each group's cells that scored the split. All tables and figures are of these."""
+        return [own for cells in self.groups if (own := scoring(cells, self.split))]
 
     @functools.cached_property
     def methods(self) -> list[str]:
@@ -134,7 +147,7 @@ class Findings:
 
     @functools.cached_property
     def answering_groups(self) -> list[Group]:
-        return [cells for cells in self.groups if _answers(cells) and self.split in cells[0].settings["eval.splits"]]
+        return list(filter(_answers, self.shown))
 
     @functools.cached_property
     def answering(self) -> list[str]:
@@ -168,10 +181,11 @@ class Findings:
     def selector(self) -> Selector:
         stored = (cell.settings["report.select"] for cells in self.groups[::-1] for cell in cells)
         asked = self.selection or next(filter(None, stored), "")
+        if favours_caricature(asked):
+            return Selector(self.results, "", warnings=[f"{asked} favours caricature, so NLL chooses any settings."])
         if asked and not (asked in self.metrics and asked in self.results.scores):
-            warning = f"Its items have no {asked}, so any settings are chosen by {self.main_metric}."
-            return Selector(self.results, "", self.main_metric, warnings=[warning])
-        return Selector(self.results, asked, self.main_metric)
+            return Selector(self.results, "", warnings=[f"Its items have no {asked}, so NLL chooses any settings."])
+        return Selector(self.results, asked)
 
     @functools.cached_property
     def ladders(self) -> list[Ladder]:
@@ -179,7 +193,7 @@ class Findings:
         sorted_groups: dict[str, dict[str, list[Group]]] = {}
         for cells in self.groups:
             settings, varied = cells[0].settings, cells[0].varied
-            if self.split in settings["eval.splits"]:
+            if scoring(cells, self.split):
                 model, family = self.results.totals_of(cells, self.split)[["model", "family"]].iloc[0]
                 tuning = "LoRA" if settings["lora.rank"] else "full tuning"
                 if not _answers(cells):
@@ -198,20 +212,20 @@ class Findings:
 
     def rung(self, chosen: Mapping[str, Group], is_tuned: bool = False) -> Rung:
         """From the cells that each method is to be read from."""
+        chosen = {method: scoring(cells, self.split) for method, cells in chosen.items()}
+        cells = {cell.index: replicate(cell) for own in chosen.values() for cell in own}
         frames = (self.results.scores, self.results.temperatures, self.results.totals)
-        scores, temperatures, totals = (self._rows(frame, chosen) for frame in frames)
-        cells = {cell.index for own in chosen.values() for cell in own}
-        return Rung(scores, temperatures, totals, self.bootstrap, cells, is_tuned)
+        rows = [self._rows(frame, chosen) for frame in frames]
+        faults = Faults.find(rows[-1], self.results.receipts)
+        scores, temperatures, totals = (
+            own.assign(cell=own.cell.map(cells), seed=self.results.seeds_of(own)) for own in rows
+        )
+        return Rung(scores, temperatures, totals, self.bootstrap, set(cells), faults, is_tuned)
 
     def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
-        cells = {cell.index: cell.settings for cells in chosen.values() for cell in cells}
-        frame = frame[frame.cell.isin(cells) & (frame.split == self.split)]
-        rows = pd.concat(
-            frame[(frame.method == method) & frame.cell.isin([cell.index for cell in own])]
-            for method, own in chosen.items()
-        )
-        replicates = {index: "/".join(str(own[key]) for key in REPLICATE_KEYS) for index, own in cells.items()}
-        return rows.assign(cell=rows.cell.map(replicates), seed=self.results.seeds_of(rows))
+        numbers = {method: [cell.index for cell in cells] for method, cells in chosen.items()}
+        frame = frame[frame.cell.isin(set().union(*numbers.values())) & (frame.split == self.split)]
+        return pd.concat(frame[(frame.method == method) & frame.cell.isin(own)] for method, own in numbers.items())
 
     def _choose_rung(self, model: str, groups: list[Group]) -> Rung:
         chosen = {HUMAN: max(groups, key=lambda cells: (_answers(cells), len(cells)))} | self.selector.choose(

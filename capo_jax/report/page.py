@@ -16,6 +16,7 @@ from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, headline_pairs
 from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, receipts, verdicts
 from capo_jax.report.ladders import Findings
+from capo_jax.report.selection import favours_caricature
 from capo_jax.report.writer import Writer
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
@@ -37,6 +38,8 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         raise CapoError(f"No cell of {workdir.root} has finished, so there is nothing to report.")
     if selection and selection not in item_scores.metric_names(results.scores):
         raise unknown("metric to select by", selection, item_scores.metric_names(results.scores))
+    if favours_caricature(selection):
+        raise CapoError(f"{selection} would choose the worst caricature. Leave --select out, to choose by dev NLL.")
     parts = itertools.product(range(len(results.versions)), results.totals.dataset.unique())
     datasets = [own for version, name in parts if (own := Findings(results, name, selection, version)).groups]
     sentences = [
@@ -46,6 +49,7 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
         if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
     ]
+    sentences = list(dict.fromkeys(sentences))
 
     page = pages.Page(f"Scaling report: {workdir.name}")
     writer = Writer(page, workdir.root / "report")
@@ -82,15 +86,19 @@ def _gains(writer: Writer, findings: Findings) -> None:
         caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
         writer.figure("gains", figures.gains(findings), caption)
         shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high", "items", "seeds"]
-        writer.page.table(shown_columns, ([row[name] for name in shown_columns] for row in rows if row["primary"]))
-        writer.table("gains", rows, "Above is the primary comparison. All of them, with their corrections")
+        beside = (" - ".join(findings.claims[0]), findings.main_metric)
+        first = [row for row in rows if row["primary"]]
+        first += [row for row in rows if (row["comparison"], row["metric"]) == beside and not row["primary"]]
+        shown_columns += ["fault"] * any(row["fault"] for row in first)
+        writer.page.table(shown_columns, ([row[name] for name in shown_columns] for row in first))
+        writer.table("gains", rows, "Above are NLL, which is primary, and the paper's measure. All, with corrections")
     rows = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
     writer.table("fits", rows, "Trends with size. A slope is for each tenfold growth, and with one seed is no claim")
 
 
 def _costs(writer: Writer, findings: Findings) -> None:
     human = "The human's own level is dashed: above it is exaggeration."
-    if findings.main_metric == "attribution" and any(gains.primary_claim(findings, each) for each in findings.ladders):
+    if findings.main_metric == "attribution" and any(gains.ran(findings, each) for each in findings.ladders):
         caption = f"Attribution against its cost. {human} NLL compares only within one tokenizer."
         writer.figure("trade_off", figures.trade_off(findings), caption)
     if rows := [row for ladder in findings.ladders for row in gains.temperature_rows(findings, ladder)]:
@@ -104,7 +112,7 @@ def _crowd(writer: Writer, findings: Findings) -> None:
         rung = ladder.rungs[-1]
         ran = (each for each in findings.results.receipts if each["cell"] in rung.cells)
         written = pd.DataFrame(list(map(crowd.items_labelled, ran))).mean()
-        pairs, metrics = headline_pairs(findings.answering), [findings.main_metric, "nll"]
+        pairs, metrics = headline_pairs(findings.answering), list(dict.fromkeys([findings.main_metric, "nll"]))
         if len(written) <= crowds.CROWD:
             continue
         if rows := list(crowd.band_rows(rung.scores, written.round().astype(int).to_dict(), pairs, metrics)):
@@ -139,7 +147,7 @@ def _labels(writer: Writer, findings: Findings) -> None:
 
 
 def _receipts(writer: Writer, findings: Findings) -> None:
-    cells = {cells[0].index: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
+    cells = {cells[0].index: cells[0] for cells in findings.shown[:_CELLS_SHOWN]}
     for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
         cell = cells[receipt["cell"]]
         if number == 0:
@@ -184,7 +192,7 @@ def _ablations(writer: Writer, findings: Findings) -> None:
 def _records(findings: Findings) -> list[tuple[str, Record]]:
     """The title and record of one cell of each setting, where the work directory still has its stages."""
     found = []
-    for cell in (cells[0] for cells in findings.groups):
+    for cell in (cells[0] for cells in findings.shown):
         record = cell.record()
         if record and (cell.root / record["scores"]).exists():
             title = " ".join(f"{key}={shown(value)}" for key, value in cell.varied.items() if key not in REPLICATE_KEYS)

@@ -11,7 +11,7 @@ from capo_jax.settings.config import Settings, result_settings, shown
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.results import REPLICATE_KEYS, Results
 
-Group = list[Cell]  # Cells that differ only in seed or fold.
+Group = list[Cell]  # Cells that differ only in seed, fold or the splits that they scored.
 
 _SHORTFALLS: dict[str, Callable[[float], float]] = {"higher": operator.neg, "lower": operator.pos, "zero": abs}
 _NOT_TUNED = {
@@ -26,24 +26,41 @@ _NOT_TUNED = {
 }
 
 
+def scoring(cells: Group, split: str) -> Group:
+    """Those that scored `split`. A seed that ran again with another split counts once."""
+    return list({replicate(cell): cell for cell in cells if split in cell.settings["eval.splits"]}.values())
+
+
+def shares(cells: Group, split: str) -> bool:
+    """Whether every seed and fold scored `split`."""
+    return len(scoring(cells, split)) == len(set(map(replicate, cells)))
+
+
+def replicate(cell: Cell) -> str:
+    return "/".join(str(cell.settings[key]) for key in REPLICATE_KEYS)
+
+
+def favours_caricature(metric: str) -> bool:
+    return metric.startswith("attribution") and metric != "attribution_excess"
+
+
 @dataclasses.dataclass
 class Selector:
     """
     Attributes:
-        asked: The metric to choose by. Otherwise it is `main_metric`, and for label models the one they are made for.
+        asked: The metric to choose by. Otherwise it is NLL, and for label models the one they are made for.
         choices: (model, method, setting), filled in as they are made, as are `warnings`.
     """
 
     results: Results
     asked: str
-    main_metric: str
     choices: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def metric_for(self, method: str) -> str:
-        scores, own = self.results.scores, METHODS[method].metric
-        has_it = self.asked and (not own or scores[self.asked][scores.method == method].count())
-        return self.asked if has_it else own or self.main_metric
+        scores = self.results.scores
+        wanted = (name for name in (self.asked, METHODS[method].metric, "nll") if name in scores)
+        return next((name for name in wanted if scores[name][scores.method == method].count()), "label_accuracy")
 
     def choose(self, model: str, groups: Sequence[Group]) -> dict[str, Group]:
         """The cells that each method is to be read from. One fold's dev is another's test, so each chooses its own."""
@@ -82,14 +99,10 @@ class Selector:
                 self.warnings.append(
                     f"For {method} on {model}, the best {key} ({best[key]}) lies on the edge of the grid."
                 )
-            if metric.startswith("attribution") and self.results.better(metric) == "higher":
-                self.warnings.append(
-                    f"Settings were chosen by {metric}, which favours caricature. Try --select energy_score."
-                )
         return tied
 
     def _dev_value(self, cells: Group, method: str, metric: str) -> float:
-        scores = self.results.scores_of(cells, "dev")
+        scores = self.results.scores_of(scoring(cells, "dev"), "dev")
         return item_scores.mean(scores[scores.method == method], metric)
 
 

@@ -12,7 +12,8 @@ from capo_jax.evaluation.metrics.table import heading, shown_in
 from capo_jax.methods.decoder.training_data import CUTS
 from capo_jax.methods.table import METHODS, claims, headline_pairs
 from capo_jax.report import crowd
-from capo_jax.report.comparisons import compare, main_metric
+from capo_jax.report.comparisons import compare, main_metric, primary
+from capo_jax.report.faults import Faults
 from capo_jax.storage import Record
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.results import Results
@@ -78,24 +79,34 @@ def _print_comparisons(results: Results, cell: Cell, split: str) -> None:
     table = compare(results, [[cell]])
     own = table[(table.split == split) & (table.annotator == EVERYONE)].set_index(["method", "baseline", "metric"])
     pairs = [pair for pair in claims(cell.settings["methods"]) if (*pair, "nll") in own.index]
-    shown = dict.fromkeys([*shown_in("differences"), *cell.settings["eval.metrics"]])
+    shown = dict.fromkeys(["nll", *shown_in("differences"), *cell.settings["eval.metrics"]])
     metrics = [metric for metric in shown if all((*pair, metric) in own.index for pair in pairs)]
     if not pairs:
         return
+    faults = Faults.find(results.totals_of([cell], split), results.receipts)
+
+    def entry(pair: tuple[str, str], metric: str) -> str:
+        if faults.leave_nothing(*pair, metric):
+            return "-"
+        return with_interval(*own.loc[*pair, metric][["difference", "low", "high"]])
+
     print(f"\nPaired differences of seed {cell.settings['seed']} alone, with 95% bootstrap intervals over items.")
-    print("The first is the primary comparison. comparisons.csv pools any seeds, and corrects the others.")
+    if split != "test":
+        print("They are no verdict, since settings are chosen and baselines are matched on dev.")
+    elif first := primary(pairs):
+        print(f"The primary one is the NLL of {' - '.join(first)}. comparisons.csv pools seeds, and corrects the rest.")
     for start in range(0, len(metrics), _INTERVALS_A_LINE):
         part = metrics[start : start + _INTERVALS_A_LINE]
-        rows = [
-            [" - ".join(pair), *(with_interval(*own.loc[*pair, m][["difference", "low", "high"]]) for m in part)]
-            for pair in pairs
-        ]
+        rows = [[" - ".join(pair), *(entry(pair, metric) for metric in part)] for pair in pairs]
         print()
         print_table(["", *map(heading, part)], rows)
+    for pair in pairs:
+        if fault := faults.of(*pair):
+            print(f"Warning: {pair[1]} is not counted as beaten, since {fault}.")
 
 
 def _print_crowd(scores: pd.DataFrame, receipt: Record, methods: list[str]) -> None:
-    metrics = [main_metric(scores.dropna(axis=1, how="all").columns), "nll"]
+    metrics = list(dict.fromkeys([main_metric(scores.dropna(axis=1, how="all").columns), "nll"]))
     bands = crowd.band_rows(scores.assign(seed=0), crowd.items_labelled(receipt), headline_pairs(methods), metrics)
     rows: dict[tuple, dict[str, str]] = {}
     for row in bands:

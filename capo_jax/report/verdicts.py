@@ -9,64 +9,111 @@ from capo_jax.evaluation.item_scores import HUMAN
 from capo_jax.evaluation.statistics import fits, intervals
 from capo_jax.evaluation.statistics.intervals import Interval
 from capo_jax.methods.table import METHODS
-from capo_jax.report import gains
+from capo_jax.report import caveats, gains
 from capo_jax.report.ladders import Findings, Ladder
 
 ONE_SEED = "This is one seed, so the intervals cover items only"
 
-# What sharper text cannot win.
-_CHECKS = {
-    "energy_score": "energy score",
-    "identification": "identification",
-    "nll": "held-out NLL",
-    "label_accuracy": "label accuracy",
-}
+_WORDS = {"nll": "held-out NLL"}
+_CHECKS = ("energy_score", "identification", "label_accuracy")  # What sharper text cannot win.
 
 
 def shown_interval(interval: Interval) -> str:
     return f"{interval.estimate:+.3f} [{interval.low:+.3f}, {interval.high:+.3f}]"
 
 
+def none_yet(findings: Findings, ladder: Ladder) -> str:
+    cells = [cell for own in findings.groups for cell in own]
+    untested = [cell.index for cell in cells if "test" not in cell.settings["eval.splits"]]
+    cause = "only dev was scored"
+    if len(untested) < len(cells):
+        cause = f"{caveats.named_cells(untested).lower()} scored only dev"
+    return (
+        f"On {findings.name}, with {ladder.name}, there is no verdict yet: {cause}, "
+        "on which settings are chosen and baselines are matched. Add test to eval.splits."
+    )
+
+
 def verdict(findings: Findings, ladder: Ladder) -> str:
     place = f"On {findings.name} ({findings.split}), with {ladder.name}"
-    if not (claim := gains.primary_claim(findings, ladder)):
+    if not (ran := gains.ran(findings, ladder)):
         return f"{place}, the data make no claim: no size has both a method such as capo and one of its controls."
-    (method, control), main = claim, findings.main_metric
-    title, words, is_matched = METHODS[method].title or method, main.replace("_", " "), bool(METHODS[control].matches)
-    rows = _signed(findings, ladder, method)
-    of_main, checks = rows[rows.metric == main], rows[rows.metric.isin(_CHECKS.keys() - {main})]
+    if findings.split != "test":
+        return none_yet(findings, ladder)
+    (method, fairest), main = ran[0], findings.main_metric
+    rows, (first, _) = _signed(findings, ladder, method), gains.primary(findings, ladder)
+    leading = {"nll": first[1]} if first and first[0] == method else {}
+    leading.setdefault(main, fairest)
 
-    named = f"{control}, {METHODS[control].title}" if is_matched else control
-    if gain := _direction(of_main[of_main.control == control]):
-        sentences = [f"{place}, {title}'s {words} is {gain}, compared with {named}."]
-    else:
-        sentences = [f"{place}, there is no detectable difference in {words} between {title} and {named}."]
-    if is_matched:
-        for other in of_main.control.unique()[1:]:
-            change = _direction(of_main[of_main.control == other]) or "not detectably different"
-            sentences.append(f"Compared with {other}, it is {change}.")
-            if not METHODS[other].matches:  # Those after it are less fair still.
-                break
-        if changes := _changes(checks[checks.control == control]):
-            sentences.append(f"Against {control}, its {_listed([f'{name} is {change}' for name, change in changes])}.")
-    changes = _changes(checks)
-    parts = [f"its {_listed([f'{name} is {change}' for name, change in changes])}"] if changes else []
-    if same := [name for metric, name in _CHECKS.items() if metric in set(checks.metric) and name not in dict(changes)]:
-        parts.append(f"there is no detectable difference in {_listed(same, 'or')}")
-    sentences += [f"Against the best of its controls, {'; '.join(parts)}."] if parts else []
+    judged = [
+        _judged(rows[(rows.metric == metric) & (rows.control == control)], metric, method, control)
+        for metric, control in leading.items()
+    ]
+    sentences = [f"{place}, {judged[0]}", *(f"By the paper's own measure, {each}" for each in judged[1:])]
+    sentences += _faults(ladder, [pair for pair in ran if pair[0] == method])
+    sentences += _others(rows[rows.counts], main, fairest)
     if main == "attribution" and any(point.interval().low > 0 for _, point in ladder.points(main, method, HUMAN)):
         sentences.append("Attribution above the human's own, as here, is exaggeration and not better imitation.")
-    return " ".join([*sentences, *_trend(ladder, main, method, control)])
+    return " ".join([*sentences, *_trends(ladder, method, leading)])
 
 
 def _signed(findings: Findings, ladder: Ladder, method: str) -> pd.DataFrame:
-    """The method's gains. `sign` is 0 unless one is detectable after the correction, and `win` is 1 if it is good."""
+    """The method's gains. `sign` is 0 unless one is detectable after the correction, and `win` is 1 if it is good.
+
+    Where either side has a fault, only a loss `counts`.
+    """
     rows = pd.DataFrame(gains.gain_rows(findings, ladder))
     rows[["method", "control"]] = rows.comparison.str.split(" - ", expand=True)
     is_detectable = ((rows.low > 0) | (rows.high < 0)) & (rows.primary | (rows.p_corrected < intervals.ALPHA))
     rows["sign"] = np.sign(rows.estimate) * is_detectable
     rows["win"] = rows.sign.where(rows.metric.map(findings.results.better) != "lower", -rows.sign)
+    rows["counts"] = (rows.fault == "") | (rows.win < 0)
     return rows[rows.method == method]
+
+
+def _words(metric: str) -> str:
+    return _WORDS.get(metric, metric.replace("_", " "))
+
+
+def _judged(rows: pd.DataFrame, metric: str, method: str, control: str) -> str:
+    """One comparison, with a row for each size."""
+    title, words, rows = METHODS[method].title or method, _words(metric), rows[rows.counts]
+    named = f"{control}, {METHODS[control].title}" if METHODS[control].matches else control
+    if rows.empty:
+        return f"{title} cannot be compared with {control} in {words}."
+    if change := _direction(rows):
+        return f"{title}'s {words} is {change}, compared with {named}."
+    return f"there is no detectable difference in {words} between {title} and {named}."
+
+
+def _faults(ladder: Ladder, pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
+    found: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
+    for rung in ladder.rungs:
+        for pair in (pair for pair in pairs if rung.faults.of(*pair)):
+            models, controls = found.setdefault(rung.faults.of(*pair), ({}, {}))
+            models[rung.model] = controls[pair[1]] = None
+    for fault, (models, controls) in found.items():
+        verb = "are" if len(controls) > 1 else "is"
+        yield f"With {_listed([*models])}, {fault}, so {_listed([*controls])} {verb} not counted as beaten."
+
+
+def _others(rows: pd.DataFrame, main: str, fairest: str) -> Iterator[str]:
+    """The paper's measure against the less fair controls, and then the checks."""
+    of_main, checks = rows[rows.metric == main], rows[rows.metric.isin(set(_CHECKS) - {main})]
+    if METHODS[fairest].matches:
+        for other in of_main.control[of_main.control != fairest].unique() if main != "nll" else ():
+            change = _direction(of_main[of_main.control == other]) or "not detectably different"
+            yield f"Compared with {other}, its {_words(main)} is {change}."
+            if not METHODS[other].matches:  # Those after it are less fair still.
+                break
+        if changes := _changes(checks[checks.control == fairest]):
+            yield f"Against {fairest}, its {_listed(list(changes.values()))}."
+    changes = _changes(checks)
+    parts = [f"its {_listed(list(changes.values()))}"] if changes else []
+    if same := [metric for metric in _CHECKS if metric in set(checks.metric) and metric not in changes]:
+        parts.append(f"there is no detectable difference in {_listed(list(map(_words, same)), 'or')}")
+    if parts:
+        yield f"Against the best of its controls, {'; '.join(parts)}."
 
 
 def _counted(signs: pd.Series, up: str, down: str) -> str:
@@ -78,41 +125,48 @@ def _counted(signs: pd.Series, up: str, down: str) -> str:
 
 
 def _direction(rows: pd.DataFrame) -> str:
-    said, first = _counted(rows.sign, "higher", "lower"), Interval(*rows[list(Interval._fields)].iloc[0])
+    """A higher attribution need not be a better one."""
+    is_neutral = rows.metric.iloc[0] == "attribution"
+    said = _counted(rows.sign, "higher", "lower") if is_neutral else _counted(rows.win, "better", "worse")
+    first = Interval(*rows[list(Interval._fields)].iloc[0])
     return f"{said} ({shown_interval(first)})" if said and len(rows) == 1 else said
 
 
-def _changes(rows: pd.DataFrame) -> list[tuple[str, str]]:
+def _changes(rows: pd.DataFrame) -> dict[str, str]:
     """At a size, a method is better only if it beats all the controls in `rows`, and worse if any beats it."""
-    worst = ((name, rows[rows.metric == metric].groupby("model").win.min()) for metric, name in _CHECKS.items())
-    return [(name, change) for name, wins in worst if (change := _counted(wins, "better", "worse"))]
+    worst = {metric: rows[rows.metric == metric].groupby("model").win.min() for metric in _CHECKS}
+    changes = {metric: _counted(wins, "better", "worse") for metric, wins in worst.items()}
+    return {metric: f"{_words(metric)} is {change}" for metric, change in changes.items() if change}
 
 
 def _listed(parts: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
-def _trend(ladder: Ladder, metric: str, method: str, control: str) -> Iterator[str]:
-    rungs, points = zip(*ladder.points(metric, method, control), strict=True)
-    trend = fits.trend([rung.parameters for rung in rungs], points)
-    alone = sum(point.seeds == 1 for point in points)
-    if alone == len(points):
-        yield f"{ONE_SEED}, and no trend with size is claimed." if trend else f"{ONE_SEED}."
-    elif alone:
-        yield f"One seed ran at {alone} of {len(points)} sizes, where the intervals cover items only."
-    if not METHODS[control].matches and any(
-        cost.interval().low > 0 for _, cost in ladder.points("nll", method, control)
-    ):
-        claims = "neither a real gain nor a trend" if trend else "no real gain"
-        yield (
-            "A lower temperature also trades NLL for attribution, and no control ran at equal cost, so this shows "
-            f"{claims}. Add {METHODS[method].controls[0]} to the methods."
-        )
-    elif trend and alone < len(points):
-        kind, interval = trend[0], trend[1].interval()
-        change = (
-            ("grows" if interval.low > 0 else "shrinks") if interval.excludes_zero else "shows no detectable change"
-        )
-        unit = "for each tenfold growth" if kind == "slope" else "between two sizes, which is no slope"
-        subject = f"The difference in {metric.replace('_', ' ')} from {control}"
-        yield f"{subject} {change} with size: {shown_interval(interval)} {unit}."
+def _trends(ladder: Ladder, method: str, controls: dict[str, str]) -> Iterator[str]:
+    """`controls` is by metric."""
+    sound = {
+        metric: [each for each in ladder.points(metric, method, control) if not each[0].faults.of(method, control)]
+        for metric, control in controls.items()
+    }
+    seeds = [point.seeds for _, point in max(sound.values(), key=len)]
+    if seeds and max(seeds) == 1:
+        yield f"{ONE_SEED}, and no trend with size is claimed." if len(seeds) > 1 else f"{ONE_SEED}."
+    elif 1 in seeds:
+        yield f"One seed ran at {seeds.count(1)} of {len(seeds)} sizes, where the intervals cover items only."
+    for metric, found in sound.items():
+        control, points = controls[metric], [point for _, point in found]
+        trend = fits.trend([rung.parameters for rung, _ in found], points)
+        has_cost = any(cost.interval().low > 0 for _, cost in ladder.points("nll", method, control))
+        if found and metric != "nll" and has_cost and not METHODS[control].matches:
+            claims = "neither a real gain nor a trend" if trend else "no real gain"
+            yield (
+                "A lower temperature also trades NLL for attribution, and no control ran at equal cost, so this shows "
+                f"{claims}. Add {METHODS[method].controls[0]} to the methods."
+            )
+        elif trend and any(point.seeds > 1 for point in points):
+            kind, interval = trend[0], trend[1].interval()
+            change = "grows" if interval.low > 0 else "shrinks" if interval.high < 0 else "shows no detectable change"
+            unit = "for each tenfold growth" if kind == "slope" else "between two sizes, which is no slope"
+            subject = f"The difference in {_words(metric)} from {control}"
+            yield f"{subject} {change} with size: {shown_interval(interval)} {unit}."

@@ -16,6 +16,7 @@ from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
 
 REPLICATE_KEYS = ("seed", "data.fold")
+_POOLED_OVER = (*REPLICATE_KEYS, "eval.splits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +57,11 @@ class Results:
 
     @functools.cached_property
     def replicates(self) -> list[list[Cell]]:
-        """Finished cells, grouped so that those of a group are of one version, and differ only in seed or fold."""
+        """Finished cells, in groups that are of one version, and differ only in seed, fold or the splits scored."""
         groups: dict[tuple, list[Cell]] = {}
         for version, cells in enumerate(self.versions):
             for cell in cells:
-                shared = (item for item in result_settings(cell.settings).items() if item[0] not in REPLICATE_KEYS)
+                shared = (item for item in result_settings(cell.settings).items() if item[0] not in _POOLED_OVER)
                 groups.setdefault((version, frozenset(shared)), []).append(cell)
         return sorted(groups.values(), key=lambda cells: cells[0].index)
 

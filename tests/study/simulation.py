@@ -10,7 +10,7 @@ from capo_jax.workdir.folder import Workdir
 HOSTILE = "=1+1 <script>document.title='run'</script> $(x) $\\frac$ 50% & _"
 METHODS = ("sft", "sft_continued", "capo")
 MATCHED = (*METHODS, "sft_matched")
-LEVELS = {"attribution": 0.5, "nll": 1.0, "energy_score": 0.6}
+LEVELS = {"attribution": 0.5, "nll": 1.0, "energy_score": 0.6, "parse_rate": 0.9}
 
 
 def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda _: {}, selection=""):
@@ -25,7 +25,7 @@ def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda
     for cell in workdir.cells:
         rng, (family, size) = np.random.default_rng(cell.index), cell.settings["model.name"].split("/")
         scores = {"items": [], "totals": [], "matrices": [], "generations": []}
-        for split in ("dev", "test"):
+        for split in cell.settings["eval.splits"]:
             for method in ("human", *cell.settings["methods"]):
                 means = {name: x + shifts(cell.settings, split).get((method, name), 0) for name, x in LEVELS.items()}
                 means = (

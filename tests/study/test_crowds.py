@@ -64,7 +64,7 @@ def test_a_difference_is_over_the_annotators_that_both_sides_have(ran):
     scores = pd.read_csv(ran[0] / "scores.csv").pivot(
         index=["annotator", "item"], columns="method", values="attribution"
     )
-    found = pd.read_csv(ran[0] / "comparisons.csv").query("primary").iloc[0]
+    found = pd.read_csv(ran[0] / "comparisons.csv").query("annotator == 'all' and metric == 'attribution'").iloc[0]
     assert found.difference == pytest.approx((scores.capo - scores.sft).mean(), abs=1e-5)
     assert scores.sft.count() == scores.capo.count() + 1
 

@@ -56,7 +56,7 @@ def test_both_baselines_have_capos_dev_nll_and_the_matched_one_leads_the_table(m
     assert next(line for line in matched_run[1].splitlines() if "capo - " in line).startswith("capo - sft_matched")
     primary = pd.read_csv(matched_run[0] / "comparisons.csv").query("primary")
     assert primary[["method", "baseline", "annotator", "metric"]].to_numpy().tolist() == [
-        ["capo", "sft_matched", "all", "attribution"]
+        ["capo", "sft_continued", "all", "nll"]
     ]
 
 

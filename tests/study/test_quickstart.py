@@ -19,6 +19,5 @@ def test_the_planted_styles_are_learnt_at_every_size(tmp_path):
             value[cell, "sft_matched", "nll"] <= value[cell, "capo", "nll"] + 0.005
             or value[cell, "sft_matched", "temperature"] == 1
         )
-    assert "sft_matched" in output.partition("On demo (dev)")[2].split(". ")[0]
-    assert "one seed" in output and "grows with size" not in output
+    assert "there is no verdict yet" in output and "grows with size" not in output
     assert str(tmp_path / "report/index.html") in output

@@ -17,8 +17,9 @@ def verdict(findings):
     return verdicts.verdict(findings, findings.ladders[0])
 
 
-def primary(findings):
-    return next(row for row in gains.gain_rows(findings, findings.ladders[0]) if row["primary"])
+def attributed(findings):
+    """The paper's measure, against the fairest control."""
+    return next(row for row in gains.gain_rows(findings, findings.ladders[0]) if row["metric"] == "attribution")
 
 
 def growing(settings, _):
@@ -34,13 +35,14 @@ def test_a_null_result_is_called_one(tmp_path):
 def test_trends_never_cross_families_or_kinds_of_tuning(tmp_path):
     cells = grid(LADDER, axis("seed", [0, 1])) + sizes("g", 1e6, 1e8) + grid(sizes("f", 1e9), [{"lora.rank": 0}])
     findings = simulate(tmp_path, cells, growing)
-    fitted = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder) if row["primary"]]
+    fitted = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
+    fitted = [row for row in fitted if (row["of"], row["metric"]) == ("capo - sft_continued", "attribution")]
     assert [(row["ladder"], row["fit"], round(row["estimate"], 4)) for row in fitted] == [
         ("f, LoRA", "slope", 0.1),
         ("g, LoRA", "difference", 0.2),
     ]
     assert all(part in verdict(findings) for part in ("higher at 3 of 3 sizes", "grows with size", "exaggeration"))
-    assert primary(findings)["seeds"] == 2
+    assert attributed(findings)["seeds"] == 2
 
 
 def test_one_seed_is_said_and_claims_no_trend(tmp_path):
@@ -53,7 +55,7 @@ def test_a_gain_within_the_spread_of_seeds_is_not_detectable(tmp_path):
     findings = simulate(
         tmp_path, grid(sizes("f", 1e6), SEEDS), lambda settings, _: (0.15, 0.03, -0.03)[settings["seed"]]
     )
-    assert primary(findings)["low"] < 0 < primary(findings)["low_items"]
+    assert attributed(findings)["low"] < 0 < attributed(findings)["low_items"]
     assert "no detectable difference in attribution" in verdict(findings)
 
 
@@ -69,8 +71,8 @@ def test_a_gain_that_comes_from_temperature_alone_does_not_grow_with_size(tmp_pa
     assert "grows with size" not in sentence
     assert "held-out NLL is worse at 3 of 3 sizes" in sentence
     if methods == MATCHED:
-        assert "no detectable difference in attribution between CAPO and sft_matched" in sentence.split(". ")[0]
-        assert "Compared with sft_continued, it is higher at 3 of 3 sizes" in sentence
+        assert "no detectable difference in attribution between CAPO and sft_matched" in sentence
+        assert "Compared with sft_continued, its attribution is higher at 3 of 3 sizes" in sentence
     else:
         assert "neither a real gain nor a trend. Add sft_matched" in sentence
 
@@ -95,8 +97,11 @@ def test_settings_are_chosen_on_dev_and_reported_on_test(tmp_path, best, on_edge
     def gain(settings, split):
         return {"dev": (0.1, 0.2), "test": (0.3, 0.05)}[split][settings["capo.beta"] == best]
 
-    findings = simulate(tmp_path, grid(sizes("f", 1e6), axis("capo.beta", [0.1, 0.2, 0.3])), gain)
-    assert primary(findings)["estimate"] == pytest.approx(0.05, abs=1e-4)
+    def shifts(settings, split):
+        return {("capo", "attribution"): gain(settings, split), ("capo", "nll"): -gain(settings, split)}
+
+    findings = simulate(tmp_path, grid(sizes("f", 1e6), axis("capo.beta", [0.1, 0.2, 0.3])), shifts=shifts)
+    assert attributed(findings)["estimate"] == pytest.approx(0.05, abs=1e-4)
     assert ("f/1000000.0", "capo", f"capo.beta={best}") in findings.selector.choices
     assert any("For capo on" in text and "edge of the grid" in text for text in caveats.warnings(findings)) == on_edge
 
@@ -104,20 +109,20 @@ def test_settings_are_chosen_on_dev_and_reported_on_test(tmp_path, best, on_edge
 def test_a_figure_whose_aim_is_zero_selects_the_setting_nearest_to_it(tmp_path):
     cells = grid(sizes("f", 1e6), axis("capo.beta", [0.1, 0.2, 0.4]))
     findings = simulate(tmp_path, cells, lambda settings, _: settings["capo.beta"], selection="attribution_excess")
-    assert primary(findings)["estimate"] == pytest.approx(0.2, abs=1e-4)
+    assert attributed(findings)["estimate"] == pytest.approx(0.2, abs=1e-4)
 
 
-@pytest.mark.parametrize(("select", "beta"), [("", 0.4), ("energy_score", 0.2)])
-def test_a_sweep_can_ask_for_a_proper_score_and_the_matched_baseline_follows_capo(tmp_path, select, beta):
+@pytest.mark.parametrize(("select", "beta"), [("", 0.1), ("attribution", 0.1), ("energy_score", 0.2)])
+def test_nll_chooses_and_never_attribution_and_the_matched_baseline_follows_capo(tmp_path, select, beta):
     def shifts(settings, _):
         own = settings["capo.beta"]
         energy = {("capo", "energy_score"): abs(own - 0.2), ("sft_matched", "energy_score"): own}
-        return {("capo", "attribution"): own, ("sft_matched", "attribution"): own / 2} | energy
+        return {("capo", "attribution"): own, ("sft_matched", "attribution"): own / 2, ("capo", "nll"): own} | energy
 
     cells = grid(sizes("f", 1e6), axis("capo.beta", [0.1, 0.2, 0.4]), [{"methods": MATCHED, "report.select": select}])
     findings = simulate(tmp_path, cells, shifts=shifts)
-    assert primary(findings)["estimate"] == pytest.approx(beta / 2, abs=1e-4)
-    assert any("favours caricature" in text for text in caveats.warnings(findings)) == (not select)
+    assert attributed(findings)["estimate"] == pytest.approx(beta / 2, abs=1e-4)
+    assert any("favours caricature" in text for text in caveats.warnings(findings)) == (select == "attribution")
 
 
 def test_each_fold_chooses_on_its_own_dev_since_that_of_another_is_its_test(tmp_path):
@@ -127,8 +132,10 @@ def test_each_fold_chooses_on_its_own_dev_since_that_of_another_is_its_test(tmp_
         return 0.01 if settings["capo.beta"] == 0.1 else 0.3 * (part == 1)
 
     cells = grid(sizes("f", 1e6), [{"data.folds": 3}], axis("data.fold", [0, 1, 2]), axis("capo.beta", [0.1, 0.2]))
-    findings = simulate(tmp_path, cells, gain)
-    assert primary(findings)["estimate"] == pytest.approx(0.02 / 3, abs=1e-4)
+    findings = simulate(
+        tmp_path, cells, shifts=lambda *at: {("capo", "attribution"): gain(*at), ("capo", "nll"): -gain(*at)}
+    )
+    assert attributed(findings)["estimate"] == pytest.approx(0.02 / 3, abs=1e-4)
     assert [setting for _, method, setting in findings.selector.choices if method == "capo"] == [
         "data.fold=0 capo.beta=0.2",
         "data.fold=1 capo.beta=0.1",
