@@ -11,6 +11,7 @@ _HOMES = {
     **dict.fromkeys(["axis", "grid", "zipped"], "settings.axes"),
     **dict.fromkeys(["default_config", "load_config"], "settings.config"),
     **dict.fromkeys(["run", "sweep"], "sweeps.sweeps"),
+    "fit_law": "scaling.laws",
     "open_run": "use.runs",
     "register": "settings.registry",
 }

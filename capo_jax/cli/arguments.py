@@ -128,6 +128,17 @@ def _add_runs(commands: Any) -> None:
     clean.add_argument("--yes", action="store_true", help="delete them")
     report = _command(commands, "report", "runs:report", "write the report again", "workdir")
     report.add_argument("--select", default="", help="the dev metric that chooses settings (default: NLL)")
+    report.add_argument("--predict", type=_sizes, default=(), help="sizes that the laws predict for, as in 1e9,12e9")
+
+
+def _sizes(text: str) -> tuple[float, ...]:
+    try:
+        sizes = sorted(set(map(float, text.split(","))))
+    except ValueError:
+        sizes = []
+    if not sizes or not all(1000 <= size <= 1e15 for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of parameter counts, such as 1e9,12e9")
+    return tuple(sizes)
 
 
 def _add_hardware(commands: Any) -> None:

@@ -76,11 +76,11 @@ def report(args: argparse.Namespace) -> None:
     workdir = Workdir.open(args.workdir)
     # A copy of the top-level files alone is enough, and is left as it is.
     has_cells = (workdir.root / "cells").exists()
-    _report(publishing.publish(workdir) if has_cells else Results.read(workdir), args.select)
+    _report(publishing.publish(workdir) if has_cells else Results.read(workdir), args.select, args.predict)
 
 
-def _report(found: Results, selection: str = "") -> None:
-    path, sentences = write_report(found, selection)
+def _report(found: Results, selection: str = "", sizes: tuple[float, ...] = ()) -> None:
+    path, sentences = write_report(found, selection, sizes)
     print("", *sentences, f"The report is {path}", sep="\n\n")
 
 

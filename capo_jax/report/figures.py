@@ -16,7 +16,7 @@ from capo_jax.data import crowds
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.statistics.intervals import Interval
 from capo_jax.methods.table import METHODS
-from capo_jax.report.ladders import Findings, Rung
+from capo_jax.report.ladders import AMOUNT_KEYS, Findings, Rung, shown_amount
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
 
@@ -32,7 +32,7 @@ def palette(methods: Sequence[str]) -> dict[str, str]:
     return {HUMAN: "black"} | {method: fixed.get(method) or next(free) for method in methods}
 
 
-def _colour(findings: Findings, method: str) -> str:
+def colour_of(findings: Findings, method: str) -> str:
     return palette([*findings.answering, *(name for name in findings.methods if not METHODS[name].answers)])[method]
 
 
@@ -44,7 +44,7 @@ def _draw(axes: Any, x: ArrayLike, intervals: Sequence[Interval], **style: Any) 
 
 
 @dataclasses.dataclass(frozen=True)
-class _LogAxis:
+class LogAxis:
     """An x axis that has room for all `places`, and for series that stand side by side at each."""
 
     label: str
@@ -86,11 +86,11 @@ def _legend(figure: Figure, findings: Findings, colours: Mapping[str, str]) -> N
 
 
 def _colours(findings: Findings, methods: Collection[str]) -> dict[str, str]:
-    return {method: _colour(findings, method) for method in METHODS if method in methods}
+    return {method: colour_of(findings, method) for method in METHODS if method in methods}
 
 
 def gains(findings: Findings) -> Figure:
-    (figure, panels), sizes = pages.panels(len(findings.compared), 3, (3.3, 2.3)), _LogAxis.of_sizes(findings)
+    (figure, panels), sizes = pages.panels(len(findings.compared), 3, (3.3, 2.3)), LogAxis.of_sizes(findings)
     colours = {}
     for axes, metric in zip(panels, findings.compared, strict=True):
         axes.axhline(0, color="black", linewidth=0.8)
@@ -102,10 +102,10 @@ def gains(findings: Findings) -> Figure:
                         axes,
                         x,
                         [point.interval() for _, point in points],
-                        color=_colour(findings, baseline),
+                        color=colour_of(findings, baseline),
                         marker=marker,
                     )
-                    colours[f"{method} - {baseline}"] = _colour(findings, baseline)
+                    colours[f"{method} - {baseline}"] = colour_of(findings, baseline)
         axes.set_title(f"{metric} (lower is better)" if findings.results.better(metric) == "lower" else metric)
         sizes.draw(axes)
     panels[0].set_ylabel("difference")
@@ -119,14 +119,14 @@ def _levels(axes: Any, findings: Findings, metric: str, flops: bool = False, ann
     x_of = Rung.flops if flops else lambda rung, _: rung.parameters
     methods = [method for method in findings.answering if any(x_of(rung, method) > 0 for rung in rungs)]
     places = [x for method in methods for rung in rungs if (x := x_of(rung, method)) > 0]
-    axis = _LogAxis("training FLOPs" if flops else "parameters", places)
+    axis = LogAxis("training FLOPs" if flops else "parameters", places)
     drawn = set()
     for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
         for series, method in enumerate(methods):
             own = [rung for rung in ladder.rungs if x_of(rung, method) > 0]
             x = axis.dodged([x_of(rung, method) for rung in own], series, len(methods))
             intervals = [rung.interval(metric, method, annotator) for rung in own]
-            _draw(axes, x, intervals, color=_colour(findings, method), marker=marker)
+            _draw(axes, x, intervals, color=colour_of(findings, method), marker=marker)
             drawn |= {method for interval in intervals if not math.isnan(interval.estimate)}
     _human_level(axes, findings, metric, annotator)
     axis.draw(axes)
@@ -136,7 +136,7 @@ def _levels(axes: Any, findings: Findings, metric: str, flops: bool = False, ann
 def _human_level(axes: Any, findings: Findings, metric: str, annotator: str = EVERYONE) -> None:
     for level in {ladder.rungs[0].interval(metric, HUMAN, annotator).estimate for ladder in findings.ladders}:
         if not math.isnan(level):
-            axes.axhline(level, color=_colour(findings, HUMAN), linestyle="--", linewidth=1, label=HUMAN)
+            axes.axhline(level, color=colour_of(findings, HUMAN), linestyle="--", linewidth=1, label=HUMAN)
 
 
 def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> Figure:
@@ -180,9 +180,9 @@ def trade_off(findings: Findings) -> Figure:
         for rung, rise in zip(ladder.rungs, itertools.cycle((4, -9))):  # Neighbours' labels take turns.
             for method in methods:
                 nll, attribution = rung.interval("nll", method).estimate, rung.interval("attribution", method)
-                _draw(axes, [nll], [attribution], linestyle="none", color=_colour(findings, method), marker=marker)
+                _draw(axes, [nll], [attribution], linestyle="none", color=colour_of(findings, method), marker=marker)
                 if (METHODS[method].controls or method in dict(findings.claims).values()) and not math.isnan(nll):
-                    style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(findings, method)}
+                    style = {"textcoords": "offset points", "fontsize": 7, "color": colour_of(findings, method)}
                     axes.annotate(pages.compact(rung.parameters), (nll, attribution.estimate), (4, rise), **style)
     _human_level(axes, findings, "attribution")
     axes.set(xlabel="held-out NLL, nats a token", ylabel="attribution")
@@ -200,13 +200,15 @@ def temperatures(findings: Findings) -> Figure:
     for axes, (rung, own) in zip(panels, curves, strict=True):
         for method, points in own.items():
             _, nlls, attributions = zip(*points, strict=True)
-            _draw(axes, nlls, attributions, color=_colour(findings, method), marker="o", label=method)
+            _draw(axes, nlls, attributions, color=colour_of(findings, method), marker="o", label=method)
             for temperature, nll, attribution in points if METHODS[method].controls or len(own) == 1 else ():
-                style = {"textcoords": "offset points", "fontsize": 7, "color": _colour(findings, method)}
+                style = {"textcoords": "offset points", "fontsize": 7, "color": colour_of(findings, method)}
                 axes.annotate(f"T={temperature:g}", (nll, attribution.estimate), (4, -9), **style)
         for method in (name for name in findings.answering if METHODS[name].matches and name not in own):
             point = (rung.interval(metric, method).estimate for metric in ("nll", "attribution"))
-            axes.plot(*point, "o", color=_colour(findings, method), markersize=8, markerfacecolor="none", label=method)
+            axes.plot(
+                *point, "o", color=colour_of(findings, method), markersize=8, markerfacecolor="none", label=method
+            )
         axes.axhline(
             rung.interval("attribution", HUMAN).estimate, color="black", linestyle="--", linewidth=1, label=HUMAN
         )
@@ -237,7 +239,13 @@ def curves(histories: Mapping[str, Mapping[str, Sequence[Sequence[Record]]]]) ->
 
 def ablation(findings: Findings, key: str, rungs: Mapping[str, Mapping[Any, Rung]]) -> Figure:
     """`rungs` is by the other settings, then by the value of `key`."""
-    values = sorted({value for own in rungs.values() for value in own})
+    by_value = {value: rung for own in rungs.values() for value, rung in own.items()}
+    values = sorted(by_value)
+    name, ticks = key, list(map(shown, values))
+    if key in AMOUNT_KEYS and not any(math.isnan(rung.examples) for rung in by_value.values()):
+        name, values = "examples (tokens) of an annotator", sorted(values, key=lambda value: by_value[value].examples)
+        amounts = (shown_amount(by_value[value].examples, by_value[value].tokens) for value in values)
+        ticks = [amount.replace(" examples", "\n").replace(" tokens", "") for amount in amounts]
     figure, panels = pages.panels(len(findings.compared), 3, (3.3, 2.3))
     for axes, metric in zip(panels, findings.compared, strict=True):
         for (others, own), marker in zip(rungs.items(), itertools.cycle(_MARKERS)):
@@ -249,12 +257,12 @@ def ablation(findings: Findings, key: str, rungs: Mapping[str, Mapping[Any, Rung
                     axes,
                     list(map(values.index, present)),
                     intervals,
-                    color=_colour(findings, method),
+                    color=colour_of(findings, method),
                     marker=marker,
                     label=label,
                 )
         _human_level(axes, findings, metric)
-        axes.set(title=metric, xlabel=key)
-        axes.set_xticks(range(len(values)), map(shown, values), rotation=20 if isinstance(values[0], str) else 0)
+        axes.set(title=metric, xlabel=name)
+        axes.set_xticks(range(len(values)), ticks, rotation=20 if isinstance(values[0], str) else 0)
     pages.add_legend(figure)
     return figure

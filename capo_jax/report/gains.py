@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from capo_jax.evaluation.item_scores import HUMAN
-from capo_jax.evaluation.metrics import table as metrics
 from capo_jax.evaluation.statistics import fits, intervals
 from capo_jax.evaluation.statistics.intervals import Resampled
 from capo_jax.report import comparisons
@@ -58,8 +57,6 @@ def fit_rows(findings: Findings, ladder: Ladder) -> list[Record]:
             found = [(rung, point) for rung, point in found if not (baseline and rung.faults.of(method, baseline))]
             sizes, points = [rung.parameters for rung, _ in found], [point for _, point in found]
             fitted = dict(filter(None, [fits.trend(sizes, points)]))
-            if baseline is None and metrics.WEIGHTS.get(metric) == "tokens":  # Only a loss is expected to follow one.
-                fitted |= {f"power law {name}": each for name, each in fits.power_law(sizes, points).items()}
             about: Record = {
                 "ladder": ladder.name,
                 "of": f"{method} - {baseline}" if baseline else method,

@@ -3,28 +3,33 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
+from capo_jax import pages
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.evaluation.statistics import intervals
 from capo_jax.evaluation.statistics.intervals import Interval, Resampled
 from capo_jax.methods import table
 from capo_jax.methods.table import METHODS
+from capo_jax.report import receipts
 from capo_jax.report.comparisons import main_metric
 from capo_jax.report.faults import Faults
 from capo_jax.report.selection import Group, Selector, favours_caricature, replicate, scoring, shares, tuned_keys
 from capo_jax.settings.config import shown
+from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.results import Results
 
-# Settings that change the question. They make another ladder, and are never tuned.
+AMOUNT_KEYS = ("data.per_annotator", "data.train_fraction")
+# Settings that change the question. They make another ladder, as amounts of data do, and are never tuned.
 _QUESTION_KEYS = (
-    *("data.annotators", "data.max_items", "data.train_fraction", "data.folds", "eval.max_items"),
+    *("data.annotators", "data.max_items", "data.folds", "eval.max_items"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
-    *("data.min_annotations", "data.per_annotator", "adapt.annotations", "fairness.swaps", "fairness.weight"),
+    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
 )
 
 
@@ -36,6 +41,7 @@ class Rung:
         scores: The column `cell` names the seed and fold, so methods from different cells pair up.
         temperatures: Likewise.
         cells: The numbers of those that it is read from.
+        examples: The training annotations of a scored annotator, on average. NaN if they are not on record.
     """
 
     scores: pd.DataFrame
@@ -44,6 +50,7 @@ class Rung:
     bootstrap: intervals.Bootstrap
     cells: set[int]
     faults: Faults
+    examples: float
     is_tuned: bool = False
     _estimates: dict[tuple, dict[str, Resampled]] = dataclasses.field(default_factory=dict)
 
@@ -61,6 +68,16 @@ class Rung:
         if (key := (method, baseline, annotator)) not in self._estimates:
             self._estimates[key] = {name[2]: own for name, own in self._table.each([(method, baseline)], annotator)}
         return self._estimates[key].get(metric)
+
+    def seed_means(self, metric: str, method: str) -> np.ndarray:
+        return self._table.seed_means(method, metric)
+
+    @property
+    def tokens(self) -> float:
+        """Of the responses of `examples`, going by the length of the held-out ones."""
+        if not {"tokens", "responses"} <= set(self.scores) or not self.scores.responses.sum():
+            return math.nan
+        return float(self.examples * self.scores.tokens.sum() / self.scores.responses.sum())
 
     def interval(self, metric: str, method: str, annotator: str = EVERYONE) -> Interval:
         """With no bounds for a figure of a whole set, and all NaN for one that the method does not have."""
@@ -94,8 +111,31 @@ class Rung:
 
 @dataclasses.dataclass(frozen=True)
 class Ladder:
-    name: str
-    rungs: list[Rung]  # Smallest first.
+    """
+    Attributes:
+        series: The name that it shares with ladders that differ only in their amount of data.
+        rungs: Smallest first.
+        amount: The settings of that amount, if the sweep varies it.
+    """
+
+    series: str
+    rungs: list[Rung]
+    amount: str = ""
+
+    @functools.cached_property
+    def name(self) -> str:
+        if self.amount and not math.isnan(self.examples):
+            return f"{self.series}, {shown_amount(self.examples, self.tokens)} each"
+        return ", ".join(filter(None, [self.series, self.amount]))
+
+    @functools.cached_property
+    def examples(self) -> float:
+        """One figure for all sizes, whose seeds may draw slightly different amounts."""
+        return float(np.mean([rung.examples for rung in self.rungs]).round(1))
+
+    @property
+    def tokens(self) -> float:
+        return float(np.mean([rung.tokens for rung in self.rungs]))
 
     def points(self, metric: str, method: str, baseline: str | None = None) -> list[tuple[Rung, Resampled]]:
         rungs = (rung for rung in self.rungs if not rung.faults.leave_nothing(method, baseline or "", metric))
@@ -190,7 +230,7 @@ class Findings:
     @functools.cached_property
     def ladders(self) -> list[Ladder]:
         """Never across families, across LoRA and full tuning, or across amounts of data."""
-        sorted_groups: dict[str, dict[str, list[Group]]] = {}
+        sorted_groups: dict[tuple[str, str], dict[str, list[Group]]] = {}
         for cells in self.groups:
             settings, varied = cells[0].settings, cells[0].varied
             if scoring(cells, self.split):
@@ -200,10 +240,11 @@ class Findings:
                     tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
                 question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
                 name = ", ".join([family, tuning, *question])
-                sorted_groups.setdefault(name, {}).setdefault(model, []).append(cells)
+                amount = ", ".join(f"{key}={shown(varied[key])}" for key in AMOUNT_KEYS if key in varied)
+                sorted_groups.setdefault((name, amount), {}).setdefault(model, []).append(cells)
         return [
-            Ladder(name, sorted(map(self._choose_rung, models, models.values()), key=lambda rung: rung.parameters))
-            for name, models in sorted_groups.items()
+            Ladder(name, sorted(map(self._choose_rung, own, own.values()), key=lambda rung: rung.parameters), amount)
+            for (name, amount), own in sorted_groups.items()
         ]
 
     @property
@@ -220,7 +261,17 @@ class Findings:
         scores, temperatures, totals = (
             own.assign(cell=own.cell.map(cells), seed=self.results.seeds_of(own)) for own in rows
         )
-        return Rung(scores, temperatures, totals, self.bootstrap, set(cells), faults, is_tuned)
+        examples = self._examples(next(iter(chosen.values()))[0], cells.keys(), scores)
+        return Rung(scores, temperatures, totals, self.bootstrap, set(cells), faults, examples, is_tuned)
+
+    def _examples(self, cell: Cell, numbers: Collection[int], scores: pd.DataFrame) -> float:
+        """Of the annotators whom every method serves."""
+        methods = scores[scores.annotator != EVERYONE].groupby("annotator").method.nunique()
+        served = methods.index[methods == methods.max()]
+        own = (receipt for receipt in self.results.receipts if receipt["cell"] in numbers and "splits" in receipt)
+        counts = [count for receipt in own for count in receipts.annotations_written(receipt, served)]
+        most = cell.settings["data.per_annotator"] or math.nan
+        return float(np.fmin(counts, most).mean()) if counts else most
 
     def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
         numbers = {method: [cell.index for cell in cells] for method, cells in chosen.items()}
@@ -232,6 +283,10 @@ class Findings:
             model, groups
         )
         return self.rung(chosen, bool(tuned_keys([cells[0].settings for cells in groups])))
+
+
+def shown_amount(examples: float, tokens: float) -> str:
+    return f"{examples:,.0f} examples" + ("" if math.isnan(tokens) else f" ({pages.compact(round(tokens))} tokens)")
 
 
 def _answers(cells: Group) -> bool:

@@ -1,8 +1,10 @@
 """The report's page, section by section."""
 
 import dataclasses
+import functools
 import itertools
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 from etils import epath
@@ -14,14 +16,17 @@ from capo_jax.errors import CapoError, Damaged, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, headline_pairs
-from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, receipts, verdicts
+from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, laws, receipts, verdicts
 from capo_jax.report.ladders import Findings
 from capo_jax.report.selection import favours_caricature
 from capo_jax.report.writer import Writer
+from capo_jax.scaling.laws import LEAST
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.results import REPLICATE_KEYS, Results
+
+LAWS_FILE = "laws.csv"
 
 _ITEMS_SHOWN = 5
 _CELLS_SHOWN = 10
@@ -31,8 +36,11 @@ _INTERVALS = (
 )
 
 
-def write_report(results: Results, selection: str = "") -> tuple[epath.Path, list[str]]:
-    """Returns the page's path and its opening sentences. Figures of results need only the top-level files."""
+def write_report(results: Results, selection: str = "", sizes: Sequence[float] = ()) -> tuple[epath.Path, list[str]]:
+    """Returns the page's path and its opening sentences. Laws predict for `sizes`, in parameters.
+
+    Figures of results need only the top-level files.
+    """
     workdir, finished = results.workdir, set(results.totals.cell)
     if not finished:
         raise CapoError(f"No cell of {workdir.root} has finished, so there is nothing to report.")
@@ -49,7 +57,10 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
         if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
     ]
-    sentences = list(dict.fromkeys(sentences))
+    fitted = [series for findings in datasets for series in laws.fit(findings)]
+    if sizes and not fitted:
+        raise CapoError(f"--predict needs a law, and no ladder of {workdir.root} has a loss at {LEAST} sizes.")
+    sentences = [*dict.fromkeys(sentences), *(text for series in fitted for text in laws.sentences(series, sizes))]
 
     page = pages.Page(f"Scaling report: {workdir.name}")
     writer = Writer(page, workdir.root / "report")
@@ -67,7 +78,8 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for findings in datasets:
             is_alone = not findings.version and results.totals.dataset.nunique() == 1
             suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
-            of_answers = (_gains, _costs, _crowd, _levels, _ablations) if findings.answering else ()
+            own_laws = functools.partial(_laws, fitted=[x for x in fitted if x.findings is findings], sizes=sizes)
+            of_answers = (_gains, own_laws, _costs, _crowd, _levels, _ablations) if findings.answering else ()
             for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
                 try:
                     section(dataclasses.replace(writer, suffix=suffix), findings)
@@ -76,6 +88,10 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
                     page.text(f"A section is left out. {error}", "warning")
     page.heading("Cells")
     writer.table("cells", (_cell_row(results, cell, cell.index in finished) for cell in workdir.cells))
+    if rows := [row for series in fitted for row in laws.law_rows(series)]:
+        storage.write_sheet(workdir.root / LAWS_FILE, list(rows[0]), rows)
+    else:
+        storage.remove(workdir.root / LAWS_FILE)
     return writer.finish(), sentences
 
 
@@ -94,6 +110,23 @@ def _gains(writer: Writer, findings: Findings) -> None:
         writer.table("gains", rows, "Above are NLL, which is primary, and the paper's measure. All, with corrections")
     rows = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
     writer.table("fits", rows, "Trends with size. A slope is for each tenfold growth, and with one seed is no claim")
+
+
+def _laws(writer: Writer, findings: Findings, fitted: Sequence[laws.Series], sizes: Sequence[float]) -> None:
+    if fitted:
+        writer.page.heading(f"{findings.name}: laws")
+    for number, series in enumerate(own for own in fitted if own.methods):
+        amounts = " Each line has its number of examples, and the band is of the most." * (len(series.ladders) > 1)
+        caption = (
+            f"{series.name}, on {findings.split}. Points are seeds. The band covers items, seeds and the law's own "
+            f"misfit, at 95%. The cross is what a law predicts for the last point without having seen it.{amounts}"
+        )
+        writer.figure(f"laws-{number}", laws.figure(series, sizes), caption)
+    predictions = [row for series in fitted for row in laws.prediction_rows(series, sizes)]
+    if of_nll := [row for row in predictions if row["metric"] == "nll"]:
+        writer.page.table(list(of_nll[0]), (list(row.values()) for row in of_nll))
+    writer.table("predictions", predictions, "The predictions for every loss")
+    writer.table("laws", (row for series in fitted for row in laws.law_rows(series)), "Each law, and its backtest")
 
 
 def _costs(writer: Writer, findings: Findings) -> None:

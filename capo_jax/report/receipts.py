@@ -1,6 +1,6 @@
 """A receipt as the rows of two tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from capo_jax import pages
@@ -23,6 +23,13 @@ def score_rows(receipt: Record, split: str) -> Iterator[Record]:
         if figures := about["scores"].get(split):
             own = {name: float("nan") if value is None else value for name, value in figures.items()}
             yield {"method": method, **own, "recall": _said(figures["recall"], depth=2)}
+
+
+def annotations_written(receipt: Record, annotators: Iterable[str]) -> list[float]:
+    """In training. A receipt counts each one's items, and the annotations of all."""
+    shares = receipt["annotators"]["coverage"]
+    scale = receipt["splits"]["train"]["annotations"] / sum(shares.values())
+    return [shares[name] * scale for name in annotators if name in shares]
 
 
 def _said(value: Any, depth: int = 0) -> str:

@@ -14,7 +14,7 @@ _ROWS_SHOWN = 400
 # The files that a report writes. Any other in its folders is the user's.
 _OWN_FILE = re.compile(
     r"(gains|trade_off|temperatures|fits|choices|labels|label_differences|receipt|sides|metrics|annotators|parameters"
-    r"|flops|ablations?|curves|generations|cuts|cells|crowd)(-.+)?\.(png|pdf|csv|tex)"
+    r"|flops|ablations?|curves|generations|cuts|cells|crowd|laws|predictions|tuning)(-.+)?\.(png|pdf|csv|tex)"
 )
 
 

@@ -92,18 +92,9 @@ def test_few_sizes_give_less():
     assert fits.trend([1e6], points[:1]) is None
     kind, interval = fits.trend([1e6, 1e9], points[:2])
     assert (kind, interval.estimate) == ("difference", pytest.approx(2))
-    assert fits.power_law([1, 2, 3, 4], points) == {}
 
 
 @pytest.mark.parametrize("sizes", [[134_515_008, 361_821_120], [134_515_008, 361_821_120, 1_711_376_384]])
 def test_equal_scores_at_every_size_are_no_trend(sizes):
     points = simulate(np.random.default_rng(0), intervals.Bootstrap(ITEMS), [0.8], scale=0.1)
     assert fits.trend(sizes, points * len(sizes))[1].interval() == (0, 0, 0)
-
-
-def test_a_known_power_law_is_recovered():
-    rng, bootstrap, sizes = np.random.default_rng(0), intervals.Bootstrap(ITEMS), np.geomspace(1e6, 1e10, 6)
-    found = [fits.power_law(sizes, simulate(rng, bootstrap, 1.2 + 2 * (sizes / 1e6) ** -0.3)) for _ in range(100)]
-    for name, truth in ("exponent", 0.3), ("limit", 1.2):
-        assert np.mean([fit[name].estimate for fit in found]) == pytest.approx(truth, abs=0.02)
-        assert np.mean([fit[name].interval().low <= truth <= fit[name].interval().high for fit in found]) >= 0.88

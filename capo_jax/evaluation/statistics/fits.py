@@ -7,9 +7,6 @@ import numpy as np
 from capo_jax.evaluation.statistics.intervals import Resampled
 
 SIZES_FOR_SLOPE = 3
-SIZES_FOR_POWER_LAW = 5
-
-_EXPONENTS = np.geomspace(0.01, 3, 400)
 
 
 def trend(sizes: Sequence[float], points: Sequence[Resampled]) -> tuple[str, Resampled] | None:
@@ -37,23 +34,6 @@ def _seed_error(weights_S: np.ndarray, points: Sequence[Resampled]) -> tuple[flo
     borrowed = np.square(weights_S[~several_S]).sum() * freedom_S / freedom_S.sum()
     parts = ((np.square(weights_S) / seeds_S + borrowed) * variances_S)[several_S]
     return parts.sum() ** 0.5, parts.sum() ** 2 / max((np.square(parts) / freedom_S[several_S]).sum(), 1e-300) or 1.0
-
-
-def power_law(sizes: Sequence[float], points: Sequence[Resampled]) -> dict[str, Resampled]:
-    """The limit c and the exponent b of y = c + a N^-b, by least squares, over items only. Few sizes give none."""
-    if len(set(sizes)) < SIZES_FOR_POWER_LAW:
-        return {}
-    # For a given exponent the fit is linear, so all draws are solved at once over a grid of exponents.
-    values_SD = _stack(points)
-    terms_ES = (np.array(sizes) / min(sizes)) ** -_EXPONENTS[:, None]
-    centred_ES = terms_ES - terms_ES.mean(axis=1, keepdims=True)
-    norms_E = np.square(centred_ES).sum(axis=1)
-    products_ED = centred_ES @ values_SD
-    best_D = (np.square(products_ED) / norms_E[:, None]).argmax(axis=0)
-    scales_D = products_ED[best_D, np.arange(len(best_D))] / norms_E[best_D]
-    limits_D = values_SD.mean(axis=0) - scales_D * terms_ES.mean(axis=1)[best_D]
-    fitted = {"limit": limits_D, "exponent": _EXPONENTS[best_D]}
-    return {name: _resampled(values, points) for name, values in fitted.items()}
 
 
 def _stack(points: Sequence[Resampled]) -> np.ndarray:

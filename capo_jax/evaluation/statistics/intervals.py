@@ -169,6 +169,12 @@ class ScoreTable:
     def annotators(self) -> list[str]:
         return [*sorted(set(self._annotators) - {EVERYONE}), EVERYONE]
 
+    def seed_means(self, method: str, metric: str) -> np.ndarray:
+        values_N, weights_N = self._scores[method][..., self.metrics.index(metric)]
+        known = ~np.isnan(values_N)
+        _, (sums_S, weights_S) = _sums_by(self._seeds[known], [(values_N * weights_N)[known], weights_N[known]])
+        return sums_S / weights_S
+
     def add_difference(self, name: str, method: str, baseline: str) -> None:
         """So that a difference can be compared with another, as methods are."""
         if {method, baseline} <= self._scores.keys():

@@ -1,0 +1,64 @@
+"""The laws that the report fits, on simulated sweeps and on the committed study."""
+
+import pathlib
+
+import pandas as pd
+import pytest
+
+from capo_jax import axis, cli, grid
+from capo_jax.report import laws
+from capo_jax.report.ladders import Findings
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.results import Results
+from tests.study.simulation import METHODS, log_size, simulate, sizes
+
+
+def above_the_limit(size, examples):
+    return (size / 1e6) ** -0.3 * (examples / 100) ** -0.2
+
+
+def shifts(settings, _):
+    rest = above_the_limit(10 ** log_size(settings), settings["data.per_annotator"] or 100)
+    return {(method, "nll"): rest + 0.1 * (method == "capo") for method in METHODS}
+
+
+def test_a_sweep_over_size_and_data_gives_one_law_and_predicts_the_gap(tmp_path, capsys):
+    simulate(tmp_path, grid(sizes("f", 1e6, 1e7, 1e8), axis("data.per_annotator", [25, 400])), shifts=shifts)
+    assert cli.main(["report", str(tmp_path), "--predict", "1e9,12e9"]) == 0
+    law = pd.read_csv(tmp_path / "laws.csv").query("method == 'sft' and metric == 'nll'").squeeze()
+    assert law[["limit", "size_exponent", "data_exponent"]].tolist() == pytest.approx([1, 0.3, 0.2], abs=0.002)
+    found = pd.read_csv(tmp_path / "report/tables/predictions.csv").query("metric == 'nll' and parameters == 12e9")
+    expected = pytest.approx([1 + above_the_limit(12e9, 400), 0.1], abs=0.002)
+    assert found.set_index("of").value[["sft", "capo - sft_continued"]].tolist() == expected
+    output = capsys.readouterr().out
+    assert "with f, LoRA, 25 examples each" in output and "At 12B, it predicts +0.100" in output
+
+
+def test_a_fraction_of_the_data_is_shown_in_examples(tmp_path):
+    def record(settings):
+        train = {"annotations": 600 * settings["data.train_fraction"]}
+        return {"receipt": {"annotators": {"coverage": {"A": 1.0, "B": 0.5}}, "splits": {"train": train}}}
+
+    cells = grid(sizes("f", 1e6), axis("data.train_fraction", [0.25, 1.0]))
+    findings = simulate(tmp_path, cells, shifts=shifts, record=record)
+    assert [ladder.name for ladder in findings.ladders] == [f"f, LoRA, {n} examples each" for n in (100, 400)]
+
+
+def test_a_prediction_needs_three_sizes_and_parameter_counts(tmp_path, capsys):
+    simulate(tmp_path, sizes("f", 1e6, 1e7), shifts=shifts)
+    assert cli.main(["report", str(tmp_path), "--predict", "1e9"]) == 2
+    assert "has a loss at 3 sizes" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        cli.main(["report", str(tmp_path), "--predict", "1,000,000"])
+    assert "not a list of parameter counts" in capsys.readouterr().err
+
+
+def test_the_five_pythias_give_a_pure_power_law_with_its_error_on_the_largest():
+    results = Results.read(Workdir.open(pathlib.Path(__file__).parents[2] / "results/pythia"))
+    (series,) = laws.fit(Findings(results, "varierr"))
+    law = series.laws["sft", "nll"]
+    assert law.coefficients == {"limit": 0, "size_exponent": pytest.approx(0.12, abs=0.01)}
+    assert law.backtest.observed == pytest.approx(1.441, abs=1e-3)
+    assert 0.05 < law.backtest.relative_error < 0.08
+    assert series.most_data.examples == pytest.approx(1505 / 4, abs=0.1)
+    assert "for 405M parameters" in next(laws.sentences(series, ()))
