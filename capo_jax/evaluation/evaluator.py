@@ -77,7 +77,7 @@ class Evaluator:
 
         predicted: LabelPredictions = collections.defaultdict(dict)
         for a in answers:
-            if a.prediction:
+            if a.prediction and a.prediction.label_probabilities:
                 given = LabelPrediction([a.label] if a.label else [], a.prediction.label_probabilities)
                 predicted[a.item.id][a.annotator] = given
         items = crowds.rejoined(case.item for case in cases)

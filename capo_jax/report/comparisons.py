@@ -17,7 +17,8 @@ from capo_jax.workdir.results import Results
 COLUMNS = (
     *("cells", "dataset", "model", "split", "method", "baseline", "annotator", "metric"),
     *("difference", "low", "high", "items", "seeds", "seed_sd"),
-    *("low_items", "high_items", "primary", "p_value", "p_corrected", "fault"),
+    *("low_items", "high_items", "primary", "p_value", "p_corrected"),
+    *("low_people", "high_people", "detectable", "fault"),
 )
 
 

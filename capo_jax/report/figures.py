@@ -160,7 +160,7 @@ def annotators(findings: Findings) -> Figure:
     shown_panels = [
         (metric, name)
         for start in range(0, len(names), 4)
-        for metric in (findings.main_metric, "nll")
+        for metric in dict.fromkeys([findings.main_metric, "nll"])
         for name in names[start : start + 4]
     ]
     figure, panels = pages.panels(len(shown_panels), columns=max(2, min(4, len(names))), size=(2.9, 2.1))

@@ -64,7 +64,8 @@ def fit_rows(findings: Findings, ladder: Ladder) -> list[Record]:
             }
             about |= {"primary": ((method, baseline), metric) == first, "sizes": len(sizes)}
             rows += [about | {"fit": kind} | columns(each) for kind, each in fitted.items()]
-    return with_corrections([{name: row[name] for name in row if name != "seed_sd"} for row in rows])
+    unknown = ("seed_sd", "low_people", "high_people")
+    return with_corrections([{name: row[name] for name in row if name not in unknown} for row in rows])
 
 
 def level_rows(findings: Findings, ladder: Ladder, shown: Sequence[str]) -> Iterator[Record]:

@@ -11,10 +11,12 @@ from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, compared
 from capo_jax.report import gains
 from capo_jax.report.ladders import Findings, Ladder, Rung
-from capo_jax.report.verdicts import ONE_SEED, none_yet, shown_interval
+from capo_jax.report.verdicts import ONE_SEED, is_underpowered, none_yet, shown_interval
 from capo_jax.storage import Record
 
 METRICS = (*shown_in("labels")[:6], "label_accuracy")
+
+_OF_DIFFERENCES = ("p_value", "detectable")
 
 
 def methods_of(findings: Findings) -> list[str]:
@@ -40,7 +42,9 @@ def _judged(findings: Findings, rung: Rung, claims: Iterable[tuple[str, str, str
             is_better = (interval.estimate < 0) == (findings.results.better(metric) == "lower")
             change = "better than" if is_better else "worse than"
             change = change if interval.excludes_zero else "not detectably different from"
-            yield f"{method} is {change} {control} in {metric.replace('_', ' ')}, {shown_interval(interval)}"
+            is_open = not interval.excludes_zero and is_underpowered(metric, difference.detectable())
+            said = f"{method} is {change} {control} in {metric.replace('_', ' ')}, {shown_interval(interval)}"
+            yield said + ", which is inconclusive" * is_open
 
 
 def score_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Record]:
@@ -48,7 +52,7 @@ def score_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Recor
         for metric in METRICS:
             if found := rung.estimate(metric, method):
                 place = {"ladder": ladder.name, "model": rung.model_of(method), "method": method, "metric": metric}
-                yield place | {name: own for name, own in gains.columns(found).items() if name != "p_value"}
+                yield place | {name: own for name, own in gains.columns(found).items() if name not in _OF_DIFFERENCES}
 
 
 def difference_rows(findings: Findings, ladder: Ladder, rung: Rung) -> Iterator[Record]:

@@ -98,7 +98,8 @@ class Rung:
         return next(iter(self.totals.model[self.totals.method == method]), self.model)
 
     def flops(self, method: str) -> float:
-        return self._means["training_flops"].get((method, EVERYONE, "label_accuracy"), math.nan)
+        flops = self._means["training_flops"]
+        return flops.get((method, EVERYONE, "nll"), flops.get((method, EVERYONE, "label_accuracy"), math.nan))
 
     @functools.cached_property
     def _table(self) -> intervals.ScoreTable:

@@ -32,7 +32,8 @@ _ITEMS_SHOWN = 5
 _CELLS_SHOWN = 10
 _INTERVALS = (
     "Intervals are paired, at 95%. Where several seeds ran they cover seeds and held-out items, and otherwise items "
-    "only. The primary comparison stands alone. Any other is called detectable only after a correction."
+    "only. Those over people also cover the choice of annotators. The primary comparison stands alone. Any other is "
+    "called detectable only after a correction."
 )
 
 
@@ -101,7 +102,8 @@ def _gains(writer: Writer, findings: Findings) -> None:
         about = (f"{name} is {METHODS[name].title}." for _, name in findings.claims if METHODS[name].title)
         caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
         writer.figure("gains", figures.gains(findings), caption)
-        shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high", "items", "seeds"]
+        shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high"]
+        shown_columns += ["low_people", "high_people", "detectable", "items", "seeds"]
         beside = (" - ".join(findings.claims[0]), findings.main_metric)
         first = [row for row in rows if row["primary"]]
         first += [row for row in rows if (row["comparison"], row["metric"]) == beside and not row["primary"]]
@@ -249,7 +251,7 @@ def _curves(writer: Writer, findings: Findings) -> None:
 
 
 def _generations(writer: Writer, findings: Findings) -> None:
-    for number, (title, record) in enumerate(_records(findings) if findings.answering else []):
+    for number, (title, record) in enumerate(_records(findings) if "parse_rate" in findings.metrics else []):
         if number == 0:
             writer.page.heading(f"{findings.name}: generations")
             writer.page.text(

@@ -15,11 +15,18 @@ from capo_jax.report.ladders import Findings, Ladder
 ONE_SEED = "This is one seed, so the intervals cover items only"
 
 _WORDS = {"nll": "held-out NLL"}
-_CHECKS = ("energy_score", "identification", "label_accuracy")  # What sharper text cannot win.
+_CHECKS = ("energy_score", "author_log_loss", "identification", "label_accuracy")  # What sharper text cannot win.
+# The smallest difference that matters. A null result that could have missed one is inconclusive.
+_MATTERS = {"nll": 0.01, "energy_score": 0.005}
+_MATTERS_OTHERWISE = 0.03
 
 
 def shown_interval(interval: Interval) -> str:
     return f"{interval.estimate:+.3f} [{interval.low:+.3f}, {interval.high:+.3f}]"
+
+
+def is_underpowered(metric: str, detectable: float) -> bool:
+    return not detectable <= _MATTERS.get(metric, _MATTERS_OTHERWISE)
 
 
 def none_yet(findings: Findings, ladder: Ladder) -> str:
@@ -60,13 +67,16 @@ def verdict(findings: Findings, ladder: Ladder) -> str:
 def _signed(findings: Findings, ladder: Ladder, method: str) -> pd.DataFrame:
     """The method's gains. `sign` is 0 unless one is detectable after the correction, and `win` is 1 if it is good.
 
-    Where either side has a fault, only a loss `counts`.
+    A difference `is_general` if it holds over annotators too, and a null `is_open` if it is underpowered. Where either
+    side has a fault, only a loss `counts`.
     """
     rows = pd.DataFrame(gains.gain_rows(findings, ladder))
     rows[["method", "control"]] = rows.comparison.str.split(" - ", expand=True)
     is_detectable = ((rows.low > 0) | (rows.high < 0)) & (rows.primary | (rows.p_corrected < intervals.ALPHA))
     rows["sign"] = np.sign(rows.estimate) * is_detectable
     rows["win"] = rows.sign.where(rows.metric.map(findings.results.better) != "lower", -rows.sign)
+    rows["is_general"] = (rows.sign * rows.low_people > 0) & (rows.sign * rows.high_people > 0)
+    rows["is_open"] = (rows.sign == 0) & np.array(list(map(is_underpowered, rows.metric, rows.detectable)))
     rows["counts"] = (rows.fault == "") | (rows.win < 0)
     return rows[rows.method == method]
 
@@ -82,8 +92,28 @@ def _judged(rows: pd.DataFrame, metric: str, method: str, control: str) -> str:
     if rows.empty:
         return f"{title} cannot be compared with {control} in {words}."
     if change := _direction(rows):
-        return f"{title}'s {words} is {change}, compared with {named}."
-    return f"there is no detectable difference in {words} between {title} and {named}."
+        rest = f" At {rows.is_open.sum()} of the sizes it is {_inconclusive(rows)}." if rows.is_open.any() else ""
+        return f"{title}'s {words} is {change}, compared with {named}. {_for_whom(rows[rows.sign != 0])}{rest}"
+    if rows.is_open.any():
+        return (
+            f"the difference in {words} between {title} and {named}{',' * (named != control)} is {_inconclusive(rows)}."
+        )
+    power = f"One of {rows.detectable.max():.3f} would have shown."
+    return f"there is no detectable difference in {words} between {title} and {named}. {power}"
+
+
+def _inconclusive(rows: pd.DataFrame) -> str:
+    missed = rows.detectable[rows.is_open].max(skipna=False)
+    cause = "one item gives no interval" if np.isnan(missed) else f"a difference up to {missed:.3f} could be missed"
+    return f"inconclusive: {cause}"
+
+
+def _for_whom(rows: pd.DataFrame) -> str:
+    if rows.is_general.all():
+        return "That holds for people in general, as far as these annotators stand for them."
+    if rows.is_general.any():
+        return f"That holds for people in general at {rows.is_general.sum()} of those, and otherwise for these people."
+    return "That holds for these people, and is not shown for people in general."
 
 
 def _faults(ladder: Ladder, pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
@@ -102,7 +132,8 @@ def _others(rows: pd.DataFrame, main: str, fairest: str) -> Iterator[str]:
     of_main, checks = rows[rows.metric == main], rows[rows.metric.isin(set(_CHECKS) - {main})]
     if METHODS[fairest].matches:
         for other in of_main.control[of_main.control != fairest].unique() if main != "nll" else ():
-            change = _direction(of_main[of_main.control == other]) or "not detectably different"
+            own = of_main[of_main.control == other]
+            change = _direction(own) or ("inconclusive" if own.is_open.any() else "not detectably different")
             yield f"Compared with {other}, its {_words(main)} is {change}."
             if not METHODS[other].matches:  # Those after it are less fair still.
                 break
@@ -110,8 +141,11 @@ def _others(rows: pd.DataFrame, main: str, fairest: str) -> Iterator[str]:
             yield f"Against {fairest}, its {_listed(list(changes.values()))}."
     changes = _changes(checks)
     parts = [f"its {_listed(list(changes.values()))}"] if changes else []
-    if same := [metric for metric in _CHECKS if metric in set(checks.metric) and metric not in changes]:
-        parts.append(f"there is no detectable difference in {_listed(list(map(_words, same)), 'or')}")
+    nulls = checks[~checks.metric.isin(changes.keys())].groupby("metric", sort=False).is_open.any()
+    if same := [_words(metric) for metric, is_open in nulls.items() if not is_open]:
+        parts.append(f"there is no detectable difference in {_listed(same, 'or')}")
+    if unknown := [_words(metric) for metric, is_open in nulls.items() if is_open]:
+        parts.append(f"the data are inconclusive on {_listed(unknown)}")
     if parts:
         yield f"Against the best of its controls, {'; '.join(parts)}."
 
@@ -167,6 +201,8 @@ def _trends(ladder: Ladder, method: str, controls: dict[str, str]) -> Iterator[s
         elif trend and any(point.seeds > 1 for point in points):
             kind, interval = trend[0], trend[1].interval()
             change = "grows" if interval.low > 0 else "shrinks" if interval.high < 0 else "shows no detectable change"
+            is_open = not interval.excludes_zero and is_underpowered(metric, trend[1].detectable())
             unit = "for each tenfold growth" if kind == "slope" else "between two sizes, which is no slope"
             subject = f"The difference in {_words(metric)} from {control}"
-            yield f"{subject} {change} with size: {shown_interval(interval)} {unit}."
+            figure = f"{shown_interval(interval)} {unit}"
+            yield f"{subject} {change} with size: {figure}." + " That is inconclusive." * is_open

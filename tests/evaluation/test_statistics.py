@@ -98,3 +98,35 @@ def test_few_sizes_give_less():
 def test_equal_scores_at_every_size_are_no_trend(sizes):
     points = simulate(np.random.default_rng(0), intervals.Bootstrap(ITEMS), [0.8], scale=0.1)
     assert fits.trend(sizes, points * len(sizes))[1].interval() == (0, 0, 0)
+
+
+def of_people(rng, bootstrap, counts, people_sd, mean=0.0):
+    """Each person has `counts` of the 50 items. A's gain over b is partly the person's, and partly the item's."""
+    people = np.repeat(range(len(counts)), counts)
+    items = np.concatenate([rng.permutation(50)[:count] for count in counts])
+    values = mean + rng.normal(0, people_sd, len(counts))[people] + rng.normal(0, 0.1, 50)[items]
+    values_N1 = (values + rng.normal(0, 0.1, len(items)))[:, None]
+    return bootstrap.means(items, values_N1, np.ones_like(values_N1), 0 * people, people).take(0)
+
+
+@pytest.mark.parametrize("counts", [[50] * 4, [50, 50, 20, *[3] * 12]], ids=["four", "uneven crowd"])
+def test_the_interval_over_people_covers_zero_where_people_differ(counts):
+    rng, bootstrap = np.random.default_rng(0), intervals.Bootstrap(range(50))
+    found = [of_people(rng, bootstrap, counts, people_sd=0.1) for _ in range(600)]
+    assert 0.93 <= np.mean([not each.people_interval().excludes_zero for each in found]) <= 0.99
+    assert np.mean([not each.interval().excludes_zero for each in found]) < 0.7
+
+
+def test_people_alone_give_students_interval_and_one_person_gives_none():
+    gains = np.array([0.1, 0.3, -0.1, 0.4])
+    table = pd.concat(ROWS.assign(method=m, attribution=np.tile(gains, 50) * (m == "a")) for m in "ab")
+    expected = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
+    assert difference(table).people_interval()[1:] == pytest.approx(tuple(expected))
+    assert np.isnan(difference(table[table.annotator == "A"]).summary()["low_people"])
+
+
+def test_the_detectable_difference_is_detected_four_times_in_five():
+    rng, bootstrap = np.random.default_rng(0), intervals.Bootstrap(range(50))
+    size = np.mean([of_people(rng, bootstrap, [50] * 4, 0).detectable() for _ in range(50)])
+    found = [of_people(rng, bootstrap, [50] * 4, 0, size).interval().low > 0 for _ in range(400)]
+    assert np.mean(found) == pytest.approx(0.8, abs=0.06)

@@ -13,7 +13,7 @@ MATCHED = (*METHODS, "sft_matched")
 LEVELS = {"attribution": 0.5, "nll": 1.0, "energy_score": 0.6, "parse_rate": 0.9}
 
 
-def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda _: {}, selection=""):
+def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda _: {}, selection="", levels=LEVELS):
     """Of models named "family/size". `gain(settings, split)` is what CAPO adds to attribution.
 
     Or `shifts(settings, split)` has what is added, by method and metric. `record(settings)` is more of cell.json.
@@ -27,12 +27,11 @@ def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda
         scores = {"items": [], "totals": [], "matrices": [], "generations": []}
         for split in cell.settings["eval.splits"]:
             for method in ("human", *cell.settings["methods"]):
-                means = {name: x + shifts(cell.settings, split).get((method, name), 0) for name, x in LEVELS.items()}
-                means = (
-                    {"attribution": 0.7}
-                    if method == "human"
-                    else means | {"attribution_excess": means["attribution"] - 0.7}
-                )
+                means = {name: x + shifts(cell.settings, split).get((method, name), 0) for name, x in levels.items()}
+                if "attribution" in means:
+                    means["attribution_excess"] = means["attribution"] - 0.7
+                if method == "human":
+                    means = {"attribution": 0.7} if "attribution" in means else {}
                 _add(scores, {"method": method, "split": split, "annotator": annotator}, means, rng)
         storage.write_json(cell.folder / "s.json", scores)
         parameters = dict.fromkeys(["total", "non_embedding", "trainable"], int(float(size)))
@@ -45,7 +44,8 @@ def _add(scores, place, means, rng):
     noise = rng.normal(0, 0.02, 40)
     for index, x in enumerate(noise - noise.mean()):
         scores["items"].append(
-            {**place, "item": str(index), "tokens": 9} | {name: mean + x for name, mean in means.items()}
+            {**place, "item": str(index), "tokens": 9, "responses": 1}
+            | {name: mean + x for name, mean in means.items()}
         )
     scores["totals"] += [{**place, "annotator": "all", "metric": name, "value": mean} for name, mean in means.items()]
     texts = dict.fromkeys(["inputs", "label", "explanation", "human_label", "human_explanation"], HOSTILE)

@@ -56,7 +56,7 @@ def test_a_gain_within_the_spread_of_seeds_is_not_detectable(tmp_path):
         tmp_path, grid(sizes("f", 1e6), SEEDS), lambda settings, _: (0.15, 0.03, -0.03)[settings["seed"]]
     )
     assert attributed(findings)["low"] < 0 < attributed(findings)["low_items"]
-    assert "no detectable difference in attribution" in verdict(findings)
+    assert "the difference in attribution between CAPO and sft_continued is inconclusive" in verdict(findings)
 
 
 @pytest.mark.parametrize("methods", [METHODS, MATCHED], ids=["unmatched", "matched"])

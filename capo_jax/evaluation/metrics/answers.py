@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
+from scipy import special
 
 from capo_jax import seeds
 from capo_jax.data import crowds
@@ -27,11 +28,16 @@ _ROUGE = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=types.SimpleNames
 
 
 class Case(NamedTuple):
-    """One annotator on one item. With no prediction, the human's own text is scored."""
+    """One annotator on one item. With no prediction, the human's own text is scored.
+
+    Attributes:
+        pooled: The pooled model's prediction for the same annotator and item.
+    """
 
     annotator: str
     item: Item
     prediction: Prediction | None = None
+    pooled: Prediction | None = None
 
 
 class Lineup:
@@ -78,14 +84,17 @@ class Answer:
     """
 
     def __init__(self, case: Case, fitted: Fitted) -> None:
-        (self.annotator, self.item, self.prediction), self.fitted = case, fitted
+        (self.annotator, self.item, self.prediction, self.pooled), self.fitted = case, fitted
         self.embed: Any = fitted.embed
         self.lineup: Any = fitted.lineups.get(self.annotator)
         self.gold = labels.labels_by(self.item, self.annotator)
         self.references = [" ".join(a.explanation.split()) for a in self.item.by(self.annotator) if a.explanation]
-        self.outputs = [self.prediction.greedy, *self.prediction.samples] if self.prediction else []
-        self.label = self.outputs[0].label if self.outputs else self.gold[0]
-        self.texts = [o.explanation for o in self.outputs[1:]] if self.outputs and self.references else self.references
+        self.outputs = self.prediction.outputs if self.prediction else []
+        self.is_labelled = not self.prediction or bool(self.prediction.greedy or self.prediction.label_probabilities)
+        self.label = self.prediction.label(fitted.task) if self.prediction else self.gold[0]
+        self.texts = self.references
+        if self.prediction and self.references:
+            self.texts = [sample.explanation for sample in self.prediction.samples]
         self.parsed = [text for text in self.texts if text]
         self.likelihoods = self.prediction.likelihoods if self.prediction else []
         self.likelihood = self.likelihood_of(self.annotator)
@@ -122,8 +131,24 @@ class Answer:
 
     def identified(self) -> list[bool]:
         """For each of the annotator's real responses, whether their own model finds it likelier than any other does."""
-        own = (index for index, a in enumerate(self.item.annotations) if a.annotator == self.annotator)
-        return [all(self.likelihoods[i].logprob > o.likelihoods[i].logprob for o in self.others) for i in own]
+        own_R = self._logprobs(self.likelihoods)
+        return np.all([own_R > self._logprobs(other.likelihoods) for other in self.others], axis=0).tolist()
+
+    def author_log_loss(self) -> np.ndarray:
+        """For each of those responses, minus the log of its own model's share of all the models' likelihoods."""
+        logprobs_MR = np.array([self._logprobs(answer.likelihoods) for answer in (self, *self.others)])
+        return special.logsumexp(logprobs_MR, axis=0) - logprobs_MR[0]
+
+    def personal_bits(self) -> np.ndarray | float:
+        """For each of those responses, the bits that their model saves against the pooled one."""
+        if not (self.pooled and self.pooled.likelihoods):
+            return math.nan
+        return (self._logprobs(self.likelihoods) - self._logprobs(self.pooled.likelihoods)) / math.log(2)
+
+    def _logprobs(self, likelihoods: Sequence[Likelihood]) -> np.ndarray:
+        """Of the annotator's own responses, among those of the whole item."""
+        both = zip(self.item.annotations, likelihoods, strict=True)
+        return np.array([each.logprob for annotation, each in both if annotation.annotator == self.annotator])
 
     def energy_score(self) -> float:
         if self.vectors is None:
@@ -165,9 +190,11 @@ class Answers:
         self.lineup: Any = fitted.lineups.get(self.annotator)
         self.answers = [Answer(case, fitted) for case in cases]
         self.labels = [answer.label for answer in self.answers]
+        self.is_labelled = self.answers[0].is_labelled
         self.explained = [answer for answer in self.answers if answer.texts]
         self.parsed = [text for answer in self.answers for text in answer.parsed]
-        for attributor in self.lineup.attributors.values() if self.lineup else ():  # In one batch, which it remembers.
+        for attributor in self.lineup.attributors.values() if self.lineup and self.explained else ():
+            # In one batch, which it remembers.
             attributor.probabilities([text for answer in self.explained for text in answer.texts + answer.references])
         if fitted.vectors and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
             vectors = fitted.vectors([text for answer in sampled for text in answer.texts + answer.references])
@@ -205,6 +232,7 @@ class Panel:
     def __init__(self, by_annotator: Mapping[str, Answers], fitted: Fitted) -> None:
         self.by_annotator, self.several = by_annotator, 1 < len(by_annotator) <= crowds.LINEUP
         self.embed: Any = fitted.embed
+        self.is_labelled = all(own.is_labelled for own in by_annotator.values())
         self.parsed = all(own.parsed for own in by_annotator.values())
 
     def kappas(self, true: bool) -> np.ndarray:

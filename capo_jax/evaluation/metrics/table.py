@@ -59,6 +59,7 @@ def _side(side: str, figure: str, shown: str, heading: str = "") -> Metric:
 
 _MAIN = "table differences headline"
 _NAMED, _SAMPLED, _STYLED = "texts lineup", "texts prediction", "parsed prediction lineup"
+_LABELLED = "prediction is_labelled"
 
 # fmt: off
 METRICS = {metric.name: metric for metric in [
@@ -67,6 +68,10 @@ METRICS = {metric.name: metric for metric in [
     Metric("energy_score", Answer, Answer.energy_score, "lower", shown=_MAIN, heading="energy"),
     Metric("identification", Answer, Answer.identified, needs="likelihood others", shown=_MAIN, heading="identified",
            weight="responses"),
+    Metric("author_log_loss", Answer, Answer.author_log_loss, "lower", "likelihood others", _MAIN, "author loss",
+           "responses"),
+    Metric("personal_bits", Answer, Answer.personal_bits, needs="likelihood", shown="table headline", heading="bits",
+           weight="responses"),
     Metric("swap_gap", Answer, Answer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
     _likelihood("nll_label", "label_tokens", "table", "label"),
     _likelihood("nll_explanation", "explanation_tokens", "table", "expl."),
@@ -74,16 +79,16 @@ METRICS = {metric.name: metric for metric in [
            needs="pairs", shown=_MAIN, heading="margin"),
     Metric("preference_accuracy", Answer, lambda a: [x.logprob / x.tokens > y.logprob / y.tokens for x, y in a.pairs],
            needs="pairs"),
-    Metric("label_accuracy", Answer, lambda a: a.label in a.gold, needs="prediction", shown=_MAIN, heading="accuracy"),
+    Metric("label_accuracy", Answer, lambda a: a.label in a.gold, needs=_LABELLED, shown=_MAIN, heading="accuracy"),
     _likelihood("bits_per_byte", "bytes", "headline"),
     *map(_likelihood, ("tokens", "label_tokens", "explanation_tokens", "bytes", "responses")),
     Metric("rouge_l", Answer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="table headline", heading="ROUGE-L"),
     Metric("rouge_1", Answer, lambda a: a.rouge["rouge1"], needs=_SAMPLED),
     Metric("rouge_2", Answer, lambda a: a.rouge["rouge2"], needs=_SAMPLED),
     Metric("parse_rate", Answer, lambda a: [output.label is not None for output in a.outputs],
-           needs="prediction", shown="table headline", heading="parsed"),
+           needs="outputs", shown="table headline", heading="parsed"),
     Metric("stop_rate", Answer, lambda a: [output.stopped for output in a.outputs],
-           needs="prediction", shown="table", heading="stopped"),
+           needs="outputs", shown="table", heading="stopped"),
     Metric("attribution_excess", Answer, lambda a: a.attribution() - a.attribution(human=True),
            "zero", f"{_NAMED} prediction"),
     Metric("attribution_plain", Answer, lambda a: a.attribution("plain"), needs=_NAMED),
@@ -105,15 +110,16 @@ METRICS = {metric.name: metric for metric in [
     *(_side(side, "accuracy", "labels receipt", f"{side} right") for side in ("majority", "minority")),
     *(_side(side, "probability", "receipt") for side in ("majority", "minority")),
 
-    Metric("top_label_share", Answers, Answers.top_label_share, "lower"),
-    Metric("macro_f1", Answers, lambda a: labels.macro_f1(a.labels, [x.gold for x in a.answers]), needs="prediction"),
+    Metric("top_label_share", Answers, Answers.top_label_share, "lower", "is_labelled"),
+    Metric("macro_f1", Answers, lambda a: labels.macro_f1(a.labels, [x.gold for x in a.answers]), needs=_LABELLED),
     Metric("attribution_group_5", Answers, lambda a: a.group_accuracy(5), needs="lineup"),
     Metric("attribution_group_20", Answers, lambda a: a.group_accuracy(20), needs="lineup"),
     Metric("bleu", Answers, Answers.bleu, needs="explained prediction"),
     Metric("style_kl", Answers, lambda a: list(a.style_divergences.values()), "lower", _STYLED),
     *map(_style, style.FEATURES),
 
-    Metric("dic", Panel, lambda p: labels.relative_gap(p.kappas(true=True), p.kappas(true=False)), "lower", "several"),
+    Metric("dic", Panel, lambda p: labels.relative_gap(p.kappas(true=True), p.kappas(true=False)), "lower",
+           "several is_labelled"),
     Metric("bae", Panel, lambda p: 1 - labels.relative_gap(p.kappas(true=True), p.cosines()),
            needs="several embed parsed"),
 ]}

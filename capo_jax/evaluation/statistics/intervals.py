@@ -1,6 +1,6 @@
-"""Intervals over items and seeds. An item's annotators, and both methods on it, stay together.
+"""Intervals over items, seeds and annotators. An item's annotators, and both methods on it, stay together.
 
-Shapes: N rows of scores, K statistics, I items, D draws, S seeds, P levels of significance.
+Shapes: N rows of scores, K statistics, I items, D draws, S seeds, A annotators, P levels of significance.
 """
 
 import functools
@@ -18,6 +18,7 @@ from capo_jax.evaluation.item_scores import EVERYONE, metric_names, weights_of
 
 DRAWS = 2000
 ALPHA = 0.05
+POWER = 0.8
 
 _LEVELS_P = np.unique([*np.geomspace(1e-12, 1, 300), ALPHA])[::-1]
 
@@ -37,6 +38,7 @@ class Resampled(NamedTuple):
 
     Attributes:
         seed_error: Its standard error from the spread over seeds, with `freedom` degrees of freedom.
+        people_margin: At 95%, from the spread over annotators. NaN with fewer than two.
     """
 
     estimate: Any
@@ -45,6 +47,7 @@ class Resampled(NamedTuple):
     seeds: Any = 1
     seed_error: Any = 0.0
     freedom: Any = 1
+    people_margin: Any = np.nan
 
     @property
     def seed_sd(self) -> Any:
@@ -73,6 +76,19 @@ class Resampled(NamedTuple):
         wider = estimate - np.hypot(estimate - low, margin), estimate + np.hypot(high - estimate, margin)
         return Interval(estimate, *np.where(margin > 0, wider, (low, high)))
 
+    def people_interval(self, of_items: Interval | None = None) -> Interval:
+        """For annotators like these, and not for these alone. Their margin adds in squares too."""
+        estimate, low, high = self.interval(of_items)
+        below, above = np.hypot(estimate - low, self.people_margin), np.hypot(high - estimate, self.people_margin)
+        return Interval(estimate, estimate - below, estimate + above)
+
+    def detectable(self, of_items: Interval | None = None) -> Any:
+        """The smallest true difference for which `interval` would exclude zero with a probability of POWER."""
+        _, low, high = of_items or self.item_interval()
+        freedom = np.maximum(self.items - 1, 1)
+        item_error = (high - low) / 2 / special.stdtrit(freedom, 1 - ALPHA / 2)
+        return np.hypot(item_error * _errors_needed(freedom), self.seed_error * _errors_needed(self.freedom))
+
     def p_value(self, of_items: Interval | None = None) -> Any:
         """The level at which `interval` would reach zero, if both of its margins scale as Student's t does."""
         estimate, low, high = of_items or self.item_interval()
@@ -89,7 +105,14 @@ class Resampled(NamedTuple):
         narrow = self.item_interval()
         counts = {"items": self.items, "seeds": self.seeds, "seed_sd": self.seed_sd}
         others = {"low_items": narrow.low, "high_items": narrow.high, "p_value": self.p_value(narrow)}
-        return self.interval(narrow)._asdict() | counts | others
+        _, low, high = self.people_interval(narrow)
+        power = {"low_people": low, "high_people": high, "detectable": self.detectable(narrow)}
+        return self.interval(narrow)._asdict() | counts | others | power
+
+
+def _errors_needed(freedom: Any) -> Any:
+    kinds, index = np.unique(freedom, return_inverse=True)
+    return (special.stdtrit(kinds, 1 - ALPHA / 2) + special.stdtrit(kinds, POWER))[index]
 
 
 def _margins(error: Any, freedom: Any) -> np.ndarray:
@@ -116,7 +139,9 @@ class Bootstrap:
     def __init__(self, items: ArrayLike) -> None:
         self.items = pd.Index(sorted(set(np.asarray(items))))
 
-    def means(self, items: ArrayLike, values_NK: np.ndarray, weights_NK: np.ndarray, seeds_N: ArrayLike) -> Resampled:
+    def means(
+        self, items: ArrayLike, values_NK: np.ndarray, weights_NK: np.ndarray, seeds_N: ArrayLike, people_N: ArrayLike
+    ) -> Resampled:
         """Weighted means over rows. A value is NaN where its row has none."""
         weights_NK = np.where(np.isnan(values_NK), 0, weights_NK)
         both_NK = np.nan_to_num(values_NK) * weights_NK, weights_NK
@@ -128,11 +153,26 @@ class Bootstrap:
             squares_K = np.nansum(np.square(means_SK - np.nansum(means_SK, axis=0) / seeds_K), axis=0)
             estimate_K, freedom_K = sums_IK.sum(axis=0) / weights_IK.sum(axis=0), np.maximum(seeds_K - 1, 1)
             errors_K = np.sqrt(squares_K / freedom_K / seeds_K)
-        return Resampled(estimate_K, draws_KD, np.count_nonzero(weights_IK, axis=0), seeds_K, errors_K, freedom_K)
+        items_K, people_K = np.count_nonzero(weights_IK, axis=0), _people_margin(np.asarray(people_N), both_NK)
+        return Resampled(estimate_K, draws_KD, items_K, seeds_K, errors_K, freedom_K, people_K)
 
     def mean(self, items: ArrayLike, values: ArrayLike, seeds_N: ArrayLike = 0) -> Resampled:
         values_N1 = np.asarray(values, float)[:, None]
-        return self.means(items, values_N1, np.ones_like(values_N1), np.broadcast_to(seeds_N, len(values_N1))).take(0)
+        seeds_N, people_N = np.broadcast_to(seeds_N, len(values_N1)), np.zeros(len(values_N1))
+        return self.means(items, values_N1, np.ones_like(values_N1), seeds_N, people_N).take(0)
+
+
+def _people_margin(people_N: np.ndarray, both_NK: Sequence[np.ndarray]) -> np.ndarray:
+    """By the jackknife. For people of equal weight that is Student's margin, and unequal ones count as fewer."""
+    if np.ptp(people_N) == 0:
+        return np.full(both_NK[0].shape[1], np.nan)
+    _, (sums_AK, weights_AK) = _sums_by(people_N, both_NK)
+    people_K, total_K = np.count_nonzero(weights_AK, axis=0), weights_AK.sum(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        moves_AK = (sums_AK - weights_AK * sums_AK.sum(axis=0) / total_K) / (total_K - weights_AK)
+        errors_K = np.sqrt(np.square(moves_AK).sum(axis=0) * (people_K - 1) / people_K)
+        freedom_K = np.maximum(total_K**2 / np.square(weights_AK).sum(axis=0) - 1, 1)
+    return np.where(people_K > 1, special.stdtrit(freedom_K, 1 - ALPHA / 2) * errors_K, np.nan)
 
 
 @functools.lru_cache(8)
@@ -158,6 +198,7 @@ class ScoreTable:
         self._annotators, self._items, self._seeds = (
             scores[k].to_numpy()[first] for k in ("annotator", "item", "seed")
         )
+        self._people = pd.factorize(self._annotators)[0]
         values_NK = scores[self.metrics].to_numpy(float)
         weights_NK = np.stack([weights_of(scores, name) for name in self.metrics], axis=1)
         self._scores: dict[str, np.ndarray] = {}  # By method, [values and weights, places, metrics].
@@ -207,4 +248,5 @@ class ScoreTable:
         if not names:
             return [], None
         values_NK, weights_NK = np.concatenate(parts, axis=-1)
-        return names, self.bootstrap.means(self._items[rows], values_NK, weights_NK, self._seeds[rows])
+        items, seeds_N, people_N = self._items[rows], self._seeds[rows], self._people[rows]
+        return names, self.bootstrap.means(items, values_NK, weights_NK, seeds_N, people_N)

@@ -77,7 +77,7 @@ class Explainer(Decoding):
         if self.oracle:
             raise CapoError(f"{self.name} needs the true label. Use {self.name.removesuffix('_oracle')}.")
         predictions = _Decoder(setup, self).predict(annotator, NEW)
-        return [(own.greedy if greedy else own.samples[0])._asdict() for own in predictions]
+        return [(own.outputs if greedy else own.samples)[0]._asdict() for own in predictions]
 
     def record(self, setup: Setup) -> Record:
         stage, trainable = self.stage(setup), count_parameters(_Decoder(setup, self).policy.declare())
