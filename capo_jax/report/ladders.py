@@ -283,7 +283,8 @@ class Findings:
         chosen = {HUMAN: max(groups, key=lambda cells: (_answers(cells), len(cells)))} | self.selector.choose(
             model, groups
         )
-        return self.rung(chosen, bool(tuned_keys([cells[0].settings for cells in groups])))
+        searched = set(self.results.tuning.get("cell", ())) & {cell.index for cells in groups for cell in cells}
+        return self.rung(chosen, bool(searched or tuned_keys([cells[0].settings for cells in groups])))
 
 
 def shown_amount(examples: float, tokens: float) -> str:

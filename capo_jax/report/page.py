@@ -16,7 +16,7 @@ from capo_jax.errors import CapoError, Damaged, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, headline_pairs
-from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, laws, receipts, verdicts
+from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, laws, receipts, tuning, verdicts
 from capo_jax.report.ladders import Findings
 from capo_jax.report.selection import favours_caricature
 from capo_jax.report.writer import Writer
@@ -81,7 +81,7 @@ def write_report(results: Results, selection: str = "", sizes: Sequence[float] =
             suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
             own_laws = functools.partial(_laws, fitted=[x for x in fitted if x.findings is findings], sizes=sizes)
             of_answers = (_gains, own_laws, _costs, _crowd, _levels, _ablations) if findings.answering else ()
-            for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
+            for section in (*of_answers, _labels, _tuning, _choices, _receipts, _curves, _generations):
                 try:
                     section(dataclasses.replace(writer, suffix=suffix), findings)
                 except Damaged as error:  # Only curves and generations read more than the tables.
@@ -155,6 +155,23 @@ def _crowd(writer: Writer, findings: Findings) -> None:
             caption = "The gain against how much each annotator wrote, over those whom both methods serve."
             writer.figure(f"crowd-{number}", crowd.figure(rows), caption)
             writer.table(f"crowd-{number}", rows, "The bands")
+
+
+def _tuning(writer: Writer, findings: Findings) -> None:
+    tuned = [(own, rows) for own in findings.ladders if len(rows := tuning.trials(findings.results.tuning, own))]
+    if tuned:
+        writer.page.heading(f"{findings.name}: tuning")
+    for number, (ladder, rows) in enumerate(tuned):
+        caption = (
+            f"{ladder.name}. A dot is a trial, and a ring the winner. "
+            "A cross at the top diverged, was stopped early, or lies far above."
+        )
+        writer.figure(f"tuning-{number}", tuning.figure(rows), caption)
+    choices = [row for ladder, rows in tuned for row in tuning.choice_rows(rows, ladder)]
+    for row in (row for row in choices if row["on the edge"] == "yes"):
+        place = f"For {row['method']} on {row['model']}, the best {row['key']} ({row['setting']})"
+        writer.page.text(f"{place} lies on the edge of what was tried.", "warning")
+    writer.table("tuning", choices, "The winners")
 
 
 def _choices(writer: Writer, findings: Findings) -> None:

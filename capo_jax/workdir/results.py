@@ -27,6 +27,7 @@ class Results:
         scores: The figures of each item: ids and numbers, no text.
         temperatures: Those of each item at each of `eval.temperatures`.
         receipts: Of the cells that have one.
+        tuning: tuning.csv. Empty if nothing was tuned.
     """
 
     workdir: Workdir
@@ -34,6 +35,7 @@ class Results:
     scores: pd.DataFrame
     temperatures: pd.DataFrame
     receipts: list[Record]
+    tuning: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
 
     @classmethod
     def read(cls, workdir: Workdir) -> Self:
