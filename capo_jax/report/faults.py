@@ -28,10 +28,11 @@ class Faults:
         """`totals` are one split's rows of results.csv. A fault in one seed spoils the mean of the seeds."""
         rates = totals[(totals.metric == "parse_rate") & (totals.annotator == EVERYONE)]
         unparsed = {name: f"most answers of {name} do not parse" for name in rates.method[rates.value < _MOSTLY]}
-        read = set(zip(totals.cell, totals.method, strict=True))
+        cells, read = set(totals.cell), set(zip(totals.cell, totals.method, strict=True))
         unmatched = {
             name: f"{name} did not reach the dev NLL of {METHODS[name].matches}"
             for receipt in receipts
+            if receipt["cell"] in cells
             for name, about in receipt.get("methods", {}).items()
             if (receipt["cell"], name) in read and _falls_short(about.get("matched", {}).values(), name)
         }

@@ -16,6 +16,7 @@ from capo_jax.storage import Record
 LOSSES = ("nll", "nll_label", "nll_explanation", "bits_per_byte", "author_log_loss", "energy_score")
 
 _PANELS = 6
+_LABEL = {"textcoords": "offset points", "fontsize": 7, "ha": "right"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,7 @@ def figure(series: Series, sizes: Sequence[float]) -> Figure:
             axes.plot(x, values, color=colour, alpha=shade, linewidth=1.2)
             axes.plot(*seeds.T, "o", color=colour, alpha=shade, markersize=3)
             if len(levels) > 1:
-                axes.annotate(f"{level:,.0f}", (x[-1], values[-1]), (3, -2), textcoords="offset points", fontsize=7)
+                axes.annotate(f"{level:,.0f}", (x[0], values[0]), (-4, -2), **_LABEL)
             if shade == 1:
                 axes.fill_between(x, lows, highs, color=colour, alpha=0.12, linewidth=0)
         axes.plot(getattr(law.backtest, along), law.backtest.predicted, "x", color="black", label="backtest")

@@ -98,7 +98,7 @@ def _judged(rows: pd.DataFrame, metric: str, method: str, control: str) -> str:
         return (
             f"the difference in {words} between {title} and {named}{',' * (named != control)} is {_inconclusive(rows)}."
         )
-    power = f"One of {rows.detectable.max():.3f} would have shown."
+    power = f"A difference of {rows.detectable.max():.3f} would probably have shown."
     return f"there is no detectable difference in {words} between {title} and {named}. {power}"
 
 
@@ -200,7 +200,8 @@ def _trends(ladder: Ladder, method: str, controls: dict[str, str]) -> Iterator[s
             )
         elif trend and any(point.seeds > 1 for point in points):
             kind, interval = trend[0], trend[1].interval()
-            change = "grows" if interval.low > 0 else "shrinks" if interval.high < 0 else "shows no detectable change"
+            up, down = ("rises", "falls") if metric == "nll" else ("grows", "shrinks")  # A gain in NLL is below 0.
+            change = up if interval.low > 0 else down if interval.high < 0 else "shows no detectable change"
             is_open = not interval.excludes_zero and is_underpowered(metric, trend[1].detectable())
             unit = "for each tenfold growth" if kind == "slope" else "between two sizes, which is no slope"
             subject = f"The difference in {_words(metric)} from {control}"

@@ -31,7 +31,7 @@ def test_a_sweep_over_size_and_data_gives_one_law_and_predicts_the_gap(tmp_path,
     expected = pytest.approx([1 + above_the_limit(12e9, 400), 0.1], abs=0.002)
     assert found.set_index("of").value[["sft", "capo - sft_continued"]].tolist() == expected
     output = capsys.readouterr().out
-    assert "with f, LoRA, 25 examples each" in output and "At 12B, it predicts +0.100" in output
+    assert "with f, LoRA, 25 examples (225 tokens) each" in output and "At 12B, it predicts +0.100" in output
 
 
 def test_a_fraction_of_the_data_is_shown_in_examples(tmp_path):
@@ -41,7 +41,10 @@ def test_a_fraction_of_the_data_is_shown_in_examples(tmp_path):
 
     cells = grid(sizes("f", 1e6), axis("data.train_fraction", [0.25, 1.0]))
     findings = simulate(tmp_path, cells, shifts=shifts, record=record)
-    assert [ladder.name for ladder in findings.ladders] == [f"f, LoRA, {n} examples each" for n in (100, 400)]
+    assert [ladder.name for ladder in findings.ladders] == [
+        "f, LoRA, 100 examples (900 tokens) each",
+        "f, LoRA, 400 examples (3.6k tokens) each",
+    ]
 
 
 def test_a_prediction_needs_three_sizes_and_parameter_counts(tmp_path, capsys):

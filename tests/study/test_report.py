@@ -19,7 +19,7 @@ def test_a_cells_table_has_its_own_differences_and_not_those_pooled_over_seeds(t
     results = simulate(tmp_path, cells, lambda settings, _: (0.3, -0.1)[settings["seed"]]).results
     print_results(results, results.workdir.cell(1))
     output = capsys.readouterr().out
-    assert re.findall(r"capo - sft_continued +(\S+)", output) == ["-0.100", "-0.100"]  # On dev and on test.
+    assert re.findall(r"capo - sft_continued .*?] +(\S+)", output) == ["-0.100", "-0.100"]  # On dev and on test.
     assert "seed 1 alone" in output
 
 

@@ -69,7 +69,7 @@ def test_a_gain_that_comes_from_temperature_alone_does_not_grow_with_size(tmp_pa
 
     sentence = verdict(simulate(tmp_path, grid(LADDER, SEEDS, [{"methods": methods}]), shifts=sharpened))
     assert "grows with size" not in sentence
-    assert "held-out NLL is worse at 3 of 3 sizes" in sentence
+    assert "held-out NLL is worse at 3 of 3 sizes" in sentence and "from sft_continued rises with size" in sentence
     if methods == MATCHED:
         assert "no detectable difference in attribution between CAPO and sft_matched" in sentence
         assert "Compared with sft_continued, its attribution is higher at 3 of 3 sizes" in sentence

@@ -76,9 +76,9 @@ class Resampled(NamedTuple):
         wider = estimate - np.hypot(estimate - low, margin), estimate + np.hypot(high - estimate, margin)
         return Interval(estimate, *np.where(margin > 0, wider, (low, high)))
 
-    def people_interval(self, of_items: Interval | None = None) -> Interval:
+    def people_interval(self, of_these: Interval | None = None) -> Interval:
         """For annotators like these, and not for these alone. Their margin adds in squares too."""
-        estimate, low, high = self.interval(of_items)
+        estimate, low, high = of_these or self.interval()
         below, above = np.hypot(estimate - low, self.people_margin), np.hypot(high - estimate, self.people_margin)
         return Interval(estimate, estimate - below, estimate + above)
 
@@ -105,9 +105,10 @@ class Resampled(NamedTuple):
         narrow = self.item_interval()
         counts = {"items": self.items, "seeds": self.seeds, "seed_sd": self.seed_sd}
         others = {"low_items": narrow.low, "high_items": narrow.high, "p_value": self.p_value(narrow)}
-        _, low, high = self.people_interval(narrow)
+        wide = self.interval(narrow)
+        _, low, high = self.people_interval(wide)
         power = {"low_people": low, "high_people": high, "detectable": self.detectable(narrow)}
-        return self.interval(narrow)._asdict() | counts | others | power
+        return wide._asdict() | counts | others | power
 
 
 def _errors_needed(freedom: Any) -> Any:
