@@ -112,12 +112,21 @@ def add_legend(figure: Figure) -> None:
         figure.legend(list(entries.values()), list(entries), loc=place, ncols=min(len(entries), columns))
 
 
-def render(figure: Figure, file_format: str = "png") -> bytes:
-    content, metadata = io.BytesIO(), {"CreationDate": None} if file_format == "pdf" else None
+def render(figure: Figure) -> bytes:
+    return render_as(figure, ["png"])[0]
+
+
+def render_as(figure: Figure, file_formats: Sequence[str]) -> list[bytes]:
+    """Its fonts and layout are slow to find, and are found once for all formats."""
+    contents = [io.BytesIO() for _ in file_formats]
     with warnings.catch_warnings():
         if advice := fonts.cover(figure):
             warn_once(advice)
             warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        figure.savefig(content, format=file_format, dpi=130, metadata=metadata)
-    figure.set_layout_engine("none")  # The layout is now known, and is slow to find again.
-    return content.getvalue()
+        figure.set_dpi(130)
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+            figure.set_layout_engine(None)  # With any engine, even "none", saving draws the figure twice.
+        for content, kind in zip(contents, file_formats, strict=True):
+            figure.savefig(content, format=kind, dpi=130, metadata={"CreationDate": None} if kind == "pdf" else None)
+    return [content.getvalue() for content in contents]

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from capo_jax import pages
@@ -39,8 +40,10 @@ def colour_of(findings: Findings, method: str) -> str:
 def _draw(axes: Any, x: ArrayLike, intervals: Sequence[Interval], **style: Any) -> None:
     estimates, lows, highs = np.array(intervals, float).reshape(-1, 3).T
     if not np.isnan(estimates).all():
-        errors = np.maximum([estimates - lows, highs - estimates], 0)
-        axes.errorbar(x, estimates, errors, markersize=4, linewidth=1.3, elinewidth=0.9, **style)
+        # One broken line holds all the bars, since `errorbar` is slow and a report has hundreds of series.
+        bars = np.stack([lows, highs, np.full_like(lows, np.nan)], axis=1).ravel()
+        axes.add_line(Line2D(np.repeat(x, 3), bars, color=style["color"], linewidth=0.9))
+        axes.plot(x, estimates, markersize=4, linewidth=1.3, **style)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,9 +28,9 @@ class Writer:
     written: set[epath.Path] = dataclasses.field(default_factory=set)
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
-        png = pages.render(figure)
+        png, pdf = pages.render_as(figure, ["png", "pdf"])
         storage.write_bytes(self._path("figures", name, "png"), png)
-        storage.write_bytes(self._path("figures", name, "pdf"), pages.render(figure, "pdf"))
+        storage.write_bytes(self._path("figures", name, "pdf"), pdf)
         self.page.figure(png, caption)
 
     def table(self, name: str, records: Iterable[Record], folded: str = "") -> None:
