@@ -66,7 +66,7 @@ def _compare(
         first, reasons = primary(claims(methods)), {pair: faults.of(*pair) for pair in pairs}
         columns["primary"] = np.array([is_final and (n[4:6], *n[6:]) == (first, EVERYONE, "nll") for n in names])
         columns["p_corrected"] = intervals.corrected(columns["p_value"], columns["primary"])
-        columns["fault"] = np.array([reasons[name[4:6]] for name in names], object)
+        columns["fault"] = np.array([reasons[name[4], name[5]] for name in names], object)
         yield (
             dict(zip(COLUMNS, np.array(names, object).T, strict=False)) | columns | {"difference": columns["estimate"]}
         )

@@ -95,8 +95,8 @@ def _fit_weighted(terms_PK: np.ndarray, values_P: np.ndarray, weights_P: np.ndar
         allowed = np.flatnonzero(~(squares_G - squares_G.min() > reach**2))
         if len(allowed) > _LIMITS / 2:
             break
-        ends = limits_G[[max(allowed[0] - 1, 0), min(allowed[-1] + 1, _LIMITS)]]
-        limits_G = np.append(0, np.linspace(*ends, _LIMITS))
+        lowest, highest = limits_G[[max(allowed[0] - 1, 0), min(allowed[-1] + 1, _LIMITS)]]
+        limits_G = np.append(0, np.linspace(lowest, highest, _LIMITS))
     return Fit(profile, best if allowed[0] > 0 else 0, reach, misfit_P)
 
 

@@ -40,6 +40,7 @@ def experiment(**settings):
                 ("lora.alpha", 1),
                 ("optimizer.clip_norm", 2),
                 ("data.train_fraction", 0.5),
+                ("data.per_annotator", 5),
                 ("data.max_response_tokens", 20),
             ]
         ),
