@@ -120,10 +120,11 @@ def sentences(series: Series, sizes: Sequence[float]) -> Iterator[str]:
     if not law.coefficients.get("size_exponent", 1):
         parts.append("It does not fall with size.")
     if not math.isnan((test := law.backtest).predicted):
-        amount = f" and {test.examples:,.0f} examples" if "data_exponent" in law.coefficients else ""
+        largest = [f"{pages.compact(test.parameters)} parameters"] * ("size_exponent" in law.coefficients)
+        largest += [f"{test.examples:,.0f} examples"] * ("data_exponent" in law.coefficients)
         parts.append(
-            f"Fitted without it, the law gives {test.predicted:.3f} for {pages.compact(test.parameters)} "
-            f"parameters{amount}, where {test.observed:.3f} was measured: an error of {test.relative_error:.1%}."
+            f"Fitted without its largest runs, it gives {test.predicted:.3f} for {' and '.join(largest)}, "
+            f"where {test.observed:.3f} was measured: an error of {test.relative_error:.1%}."
         )
     if sizes and "size_exponent" not in law.coefficients:
         parts.append("One size ran, so it predicts for no other.")

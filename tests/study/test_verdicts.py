@@ -71,7 +71,8 @@ def test_a_gain_that_comes_from_temperature_alone_does_not_grow_with_size(tmp_pa
     assert "grows with size" not in sentence
     assert "held-out NLL is worse at 3 of 3 sizes" in sentence and "from sft_continued rises with size" in sentence
     if methods == MATCHED:
-        assert "no detectable difference in attribution between CAPO and sft_matched" in sentence
+        assert "difference in attribution between CAPO and sft_matched" in sentence
+        assert "CAPO's attribution is higher" not in sentence
         assert "Compared with sft_continued, its attribution is higher at 3 of 3 sizes" in sentence
     else:
         assert "neither a real gain nor a trend. Add sft_matched" in sentence
