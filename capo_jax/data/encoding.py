@@ -27,9 +27,14 @@ class Prompt(NamedTuple):
 
 
 class Response(NamedTuple):
-    ids: Ids  # Label line, explanation and one EOS.
+    ids: Ids  # Label line, explanation and, unless it is cut, one EOS.
     label_length: int
     cut: bool
+
+    @property
+    def text_ids(self) -> Ids:
+        """Without EOS."""
+        return self.ids if self.cut else self.ids[:-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,17 +81,17 @@ class Codec:
         return self.plain(self.task.label_line(label))
 
     def response(self, annotation: Annotation) -> Response:
-        """Too long a response loses the end of its explanation, and keeps its label and EOS."""
-        ids = self.plain(self.task.response(annotation.label, annotation.explanation))
-        kept = ids[: self.max_response_tokens - 1]
-        return Response((*kept, self.eos), len(self.label(annotation.label)), len(kept) < len(ids))
+        """Too long a response keeps its label and loses its end. It has no EOS, since the person did not stop there."""
+        ids = (*self.plain(self.task.response(annotation.label, annotation.explanation)), self.eos)
+        kept = ids[: self.max_response_tokens]
+        return Response(kept, len(self.label(annotation.label)), len(kept) < len(ids))
 
     def as_cut(self, item: Item) -> Item:
         """The text that is left of its inputs and explanations within the limits."""
 
         def cut(annotation: Annotation) -> Annotation:
             response = self.response(annotation)
-            kept = self.text(response.ids[response.label_length : -1]).partition(": ")[2]
+            kept = self.text(response.text_ids[response.label_length :]).partition(": ")[2]
             return annotation._replace(explanation=kept) if response.cut else annotation
 
         inputs = self._shorten(item.inputs) if self.prompt(item.inputs).cut else item.inputs

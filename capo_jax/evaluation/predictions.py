@@ -21,7 +21,7 @@ class Output(NamedTuple):
 
 
 class Likelihood(NamedTuple):
-    """Of one human response. The totals cover its label line, explanation and EOS."""
+    """Of one human response. The totals cover its label line, explanation and, unless it was cut, EOS."""
 
     logprob: float
     label_logprob: float

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import processors
 
 from capo_jax.data import demo
-from capo_jax.data.corpus import Annotation
+from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.encoding import Codec
 from capo_jax.data.public import DATA_SETS
 from capo_jax.errors import CapoError
@@ -49,7 +49,7 @@ def test_a_prompt_has_one_bos(tokenizer, chat_template, question):
     assert codec.text(ids).endswith("Assistant:") == chat_template
 
 
-def test_cuts_keep_the_template_the_label_and_eos(tokenizer):
+def test_cuts_keep_the_template_and_the_label(tokenizer):
     codec = Codec(tokenizer, demo.TASK, max_prompt_tokens=48, max_response_tokens=16)
     prompt = codec.prompt({"review": "The soup was good. " * 100})
     assert prompt.cut
@@ -57,8 +57,20 @@ def test_cuts_keep_the_template_the_label_and_eos(tokenizer):
     assert codec.text(prompt.ids).startswith(demo.TASK.instruction)
     assert codec.text(prompt.ids).endswith("\n")
     response = codec.response(Annotation("Ann1", "neutral", "very " * 100))
-    assert (response.cut, len(response.ids), response.ids[-1]) == (True, 16, codec.eos)
+    assert (response.cut, len(response.ids)) == (True, 16)
     assert codec.text(response.ids).startswith("Label: neutral\n")
+
+
+@pytest.mark.parametrize("room", [-1, 0, 1])
+def test_only_a_whole_response_ends_with_eos(tokenizer, room):
+    annotation = Annotation("Ann1", "neutral", "The soup was good.")
+    text = tuple(tokenizer("Label: neutral\nExplanation: The soup was good.").input_ids)
+    codec = Codec(tokenizer, demo.TASK, max_response_tokens=len(text) + room)
+    response = codec.response(annotation)
+    assert response.ids == {-1: text[:-1], 0: text, 1: (*text, codec.eos)}[room]
+    assert (response.text_ids, response.cut) == (text[:-1] if room < 0 else text, room < 1)
+    (shown,) = codec.as_cut(Item("", {"review": "Soup."}, (annotation,))).annotations
+    assert shown.explanation == ("The soup was good" if room < 0 else "The soup was good.")
 
 
 def test_impossible_limits_are_refused(tokenizer):

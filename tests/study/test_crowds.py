@@ -165,7 +165,7 @@ def test_few_shot_examples_keep_to_the_limits_and_too_many_are_refused_before_tr
     for example in preamble.split("\n\n"):
         review, response = example.removeprefix("Review: ").split("\n", 1)
         assert not codec.prompt({"review": review}).cut
-        assert len(codec.plain(response)) < 12
+        assert len(codec.plain(response)) <= 12
     with pytest.raises(CapoError, match=r"few_shot's prompt .* Lower few_shot\.examples"):
         experiment(**{"methods": ("sft", "few_shot"), "data.max_items": 0, "few_shot.examples": 200}).check()
 

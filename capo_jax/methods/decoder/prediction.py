@@ -135,7 +135,7 @@ def _prediction(
 ) -> Prediction:
     of_labels, of_humans = scores[: len(codec.task.labels)], scores[len(codec.task.labels) :]
     likelihoods = [
-        Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.ids[:-1]).encode()))
+        Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.text_ids).encode()))
         for own, whole, label in zip(
             map(codec.response, item.annotations), of_humans[::2], of_humans[1::2], strict=True
         )

@@ -172,7 +172,7 @@ class _Decoder:
     def _likelihood(self, annotation: Annotation, given: LabelPrediction, logprob: float) -> Likelihood:
         share = given.probabilities[self.codec.task.labels.index(annotation.label)] / sum(given.probabilities)
         of_label, response = math.log(max(share, 1e-12)), self.codec.response(annotation)
-        size = len(self.codec.text(response.ids[:-1]).encode())
+        size = len(self.codec.text(response.text_ids).encode())
         return Likelihood(of_label + logprob, of_label, len(response.ids), response.label_length, size)
 
     @functools.cached_property
