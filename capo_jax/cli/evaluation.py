@@ -97,7 +97,7 @@ def _trials(workdir: Workdir, args: argparse.Namespace) -> tuple[Lineup, list[Tr
     items = {item.id: item for item in corpus.splits[split]}
     cases = dict.fromkeys((trial.annotator, trial.item) for trial in generated)
     human = [Trial(HUMAN, name, item, " ".join(items[item].by(name)[0].explanation.split())) for name, item in cases]
-    return Lineup(corpus.splits["train"], args.examples, args.seed), human + generated
+    return judging.line_up(corpus.splits, split, human + generated, args.examples, args.seed)
 
 
 def _print_report(report: dict[str, Any], as_json: bool) -> None:

@@ -16,7 +16,8 @@ from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics import labels, soft_labels
 from capo_jax.evaluation.metrics import table as metrics
-from capo_jax.evaluation.metrics.answers import Answers, Case, Fitted, Panel
+from capo_jax.evaluation.metrics.answers import Answer, Answers, Case, Panel
+from capo_jax.evaluation.metrics.fitted import Fitted, Judge
 from capo_jax.evaluation.metrics.soft_labels import ItemLabels, LabelPrediction
 from capo_jax.storage import Record
 
@@ -54,7 +55,7 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """For the methods that answer for one annotator at a time.
+    """For the methods that answer for one annotator at a time, on the split that `fitted` is for.
 
     Attributes:
         extra: Metrics from outside the table.
@@ -99,11 +100,9 @@ class Evaluator:
         grouped, by_item = collections.defaultdict(list), collections.defaultdict(list)
         for case in cases:
             grouped[case.annotator].append(case)
-        by_annotator = {}
-        with progress_bar(title if len(grouped) > crowds.CROWD else None, len(grouped)) as advance:
-            for name, own in grouped.items():
-                by_annotator[name] = Answers(own, self.fitted)
-                advance()
+        by_annotator = {name: Answers(own, self.fitted) for name, own in grouped.items()}
+        judged = [answer for own in by_annotator.values() for answer in own.judged]
+        self._attribute(judged, title if len(grouped) > crowds.CROWD else None)
         for answer in (answer for own in by_annotator.values() for answer in own.answers):
             by_item[answer.item.id, answer.item.annotations[0].annotator].append(answer)
         for answers in by_item.values():
@@ -113,14 +112,27 @@ class Evaluator:
                 ]
         return by_annotator
 
+    def _attribute(self, answers: Sequence[Answer], title: str | None) -> None:
+        """In large batches. The embedder and the classifiers remember each text, for the metrics to ask one by one."""
+        by_judge: dict[Judge, list[str]] = collections.defaultdict(list)
+        for answer in answers:
+            by_judge[answer.judge] += answer.parsed + answer.references
+        if self.fitted.embed and answers:
+            self.fitted.embed([text for texts in by_judge.values() for text in texts])
+        with progress_bar(title, len(by_judge)) as advance:
+            for judge, texts in by_judge.items():
+                for attributor in judge.attributors.values():
+                    attributor.probabilities(texts)
+                advance()
+
 
 def _matrices(own: Answers) -> Iterator[Record]:
     """The NLL that one annotator's model gives to each annotator's responses, and whom its texts are taken for."""
     for other in annotators_of(answer.item for answer in own.answers if answer.likelihoods):
         rows = pd.DataFrame([found for answer in own.answers if (found := answer.likelihood_of(other))])
         yield {"matrix": "cross_nll", "column": other, "value": item_scores.mean(rows, "nll")}
-    for author in own.lineup.authors if own.explained and own.lineup else ():
-        share = float(np.mean([answer.taken_for[author] for answer in own.explained]))
+    for author in own.lineup.authors if own.judged else ():
+        share = float(np.mean([answer.taken_for[author] for answer in own.judged]))
         yield {"matrix": "confusion", "column": author, "value": share}
 
 

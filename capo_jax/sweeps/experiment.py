@@ -14,7 +14,8 @@ from capo_jax.errors import CapoError
 from capo_jax.evaluation.evaluator import Evaluator, LabelEvaluator, Scores
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics import style
-from capo_jax.evaluation.metrics.answers import Answer, Case, Fitted
+from capo_jax.evaluation.metrics.answers import Answer, Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.methods.backbone import Backbone, find_source
 from capo_jax.methods.decoder.matched import along_temperatures
 from capo_jax.methods.method import Method
@@ -120,9 +121,10 @@ class Experiment(Setup):
             source = find_source(encoder)
             encoder = [source.config, source.fingerprint, tokenizer.fingerprint(source.load_tokenizer())]
         answers.sort(key=lambda s: (self.config.methods.index(s.inputs["method"]), s.inputs["annotator"]))
+        read = ("train", "dev", "test") if "test" in self.config.eval.splits else ("train", "dev")
         inputs = {
             "predictions": [stage.key for stage in answers],
-            "evaluators": [self.whole_corpus.digests["train"], encoder],
+            "evaluators": [*(self.whole_corpus.digests.get(split) for split in read), encoder],
             "labels": [stage.key for stage in stages if stage.kind == "label"],
             "scored": [self.label_evaluator(split).digest for split in self.config.eval.splits],
         }
@@ -153,11 +155,13 @@ class Experiment(Setup):
         return LabelEvaluator(self.corpus.task, self.held_out(split, EVERYONE), targets, split)
 
     @functools.cached_property
-    def evaluator(self) -> Evaluator:
+    def evaluators(self) -> dict[str, Evaluator]:
+        """By split."""
         options, corpus = self.config.eval, self.whole_corpus
         embed = Embedder(find_source(options.encoder)) if options.encoder else None
         absent = {name for _, names in self.skipped.values() for name in names}
-        return Evaluator(Fitted(corpus.task, corpus.splits["train"], embed), registry.metrics(options.metrics), absent)
+        fitted = {split: Fitted(corpus.task, corpus.splits, split, embed) for split in options.splits}
+        return {split: Evaluator(own, registry.metrics(options.metrics), absent) for split, own in fitted.items()}
 
     def _score(self, attempt: Attempt) -> Record:
         log.info("Scoring")
@@ -172,10 +176,11 @@ class Experiment(Setup):
             answers = {method.name: cases for method in self.methods if (cases := method.cases(self, split))}
             human = [Case(name, item) for name in self.annotators for item in self.held_out(split, name)]
             for name, cases in ({HUMAN: human} | answers if answers else {}).items():
-                self.evaluator.score(cases, name, split, scores, METHODS[name].figures(self) if name in answers else {})
+                figures = METHODS[name].figures(self) if name in answers else {}
+                self.evaluators[split].score(cases, name, split, scores, figures)
                 generations += [self._generation(case, name, split) for case in cases if case.prediction]
             for temperature, method in self.curves:
-                self.evaluator.score_point(method.cases(self, split), method.name, split, temperature, scores)
+                self.evaluators[split].score_point(method.cases(self, split), method.name, split, temperature, scores)
             labelled = self.label_evaluator(split)
             labelled.score_floors(scores)
             for method in self.methods:
@@ -185,7 +190,7 @@ class Experiment(Setup):
 
     def _generation(self, case: Case, method: str, split: str) -> Record:
         """The greedy label and the first sample, beside the human's, for people to read."""
-        answer = Answer(case, self.evaluator.fitted)
+        answer = Answer(case, self.evaluators[split].fitted)
         return {
             "split": split,
             "item": case.item.id,

@@ -9,7 +9,8 @@ from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
 from capo_jax.data.words import are_plain, is_english, punctuation, spaced, words
 from capo_jax.evaluation.metrics import attribution, style
-from capo_jax.evaluation.metrics.answers import Answers, Case, Fitted
+from capo_jax.evaluation.metrics.answers import Answers, Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.metrics.table import measure
 from capo_jax.evaluation.predictions import Output, Prediction
 
@@ -44,7 +45,8 @@ def test_english_is_split_as_plain_patterns_split_it():
 def figures(human, generated):
     item = Item("1", {"text": "t"}, (Annotation("A", "x", human), Annotation("B", "x", f"{human} {human}")))
     output = Output.parse(TASK, TASK.response("x", generated))
-    answers = Answers([Case("A", item, Prediction("1", output, [output], [1.0], []))], Fitted(TASK, [item]))
+    fitted = Fitted(TASK, {"train": [item], "dev": [item]}, "dev")
+    answers = Answers([Case("A", item, Prediction("1", output, [output], [1.0], []))], fitted)
     return measure(answers) | measure(answers.answers[0])
 
 

@@ -14,7 +14,8 @@ from capo_jax.evaluation import baselines
 from capo_jax.evaluation.baselines import Histories
 from capo_jax.evaluation.evaluator import Evaluator, Scores
 from capo_jax.evaluation.metrics import attribution, labels, style
-from capo_jax.evaluation.metrics.answers import Answer, Case, Fitted
+from capo_jax.evaluation.metrics.answers import Answer, Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
 NLI, SCALE = DATA_SETS["varierr"].task, DATA_SETS["paraphrase"].task
@@ -32,7 +33,7 @@ def bag_of_letters(texts):
 
 @pytest.fixture(scope="module")
 def evaluator(corpus):
-    return Evaluator(Fitted(corpus.task, corpus.splits["train"][:150], bag_of_letters))
+    return Evaluator(Fitted(corpus.task, corpus.splits, "dev", bag_of_letters))
 
 
 def score(evaluator, cases, method="m"):
@@ -114,7 +115,8 @@ def test_worked_rouge_and_style():
     item = Item("", {}, (Annotation("A", "neutral", "no"), Annotation("A", "positive", "über cat sat down here")))
     output = Output("", "neutral", "Über the cat sat")
     scores, _ = score(
-        Evaluator(Fitted(demo.TASK, [])), [Case("A", item, Prediction("", output, [output], [1, 0, 0], []))]
+        Evaluator(Fitted(demo.TASK, {"train": [], "dev": [item]}, "dev")),
+        [Case("A", item, Prediction("", output, [output], [1, 0, 0], []))],
     )
     assert [scores[name] for name in ("rouge_1", "rouge_2", "rouge_l")] == pytest.approx([2 / 3, 2 / 7, 2 / 3])
     assert style.features("It isn't soup, it may be.", {"x": "Soup is it"}) == pytest.approx(
@@ -154,7 +156,7 @@ def test_trivial_baselines_give_the_lewidi_figures(public_data, name, expected):
         for item in corpus.splits["test"]
         if item.by(annotator)
     ]
-    evaluator = Evaluator(Fitted(corpus.task, corpus.splits["train"][:20]))
+    evaluator = Evaluator(Fitted(corpus.task, corpus.splits, "test"))
     totals, _ = score(evaluator, cases)
     assert {metric: totals[metric] for metric in expected} == pytest.approx(expected, abs=6e-4)
     if name == "varierr":

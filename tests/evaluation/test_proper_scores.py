@@ -10,7 +10,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax.data import demo
 from capo_jax.evaluation.evaluator import Evaluator, Scores
-from capo_jax.evaluation.metrics.answers import Case, Fitted
+from capo_jax.evaluation.metrics.answers import Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
 TRAIN = list(demo.generate_items("train", 150))
@@ -19,7 +20,7 @@ NAMES = ("Ann1", "Ann2", "Ann3", "Ann4")
 
 @pytest.fixture(scope="module")
 def evaluator():
-    return Evaluator(Fitted(demo.TASK, TRAIN))
+    return Evaluator(Fitted(demo.TASK, {"train": TRAIN, "dev": list(demo.generate_items("dev"))}, "dev"))
 
 
 def saying(item, texts, logprobs=()):

@@ -16,7 +16,8 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, Damaged, Preempted
 from capo_jax.evaluation.evaluator import Evaluator, Scores
-from capo_jax.evaluation.metrics.answers import Case, Fitted
+from capo_jax.evaluation.metrics.answers import Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.methods.decoder import reference
 from capo_jax.methods.table import METHODS
 from capo_jax.sweeps.experiment import Experiment
@@ -134,11 +135,13 @@ def test_where_everyone_labels_everything_each_meets_a_circle(tmp_path):
 
 def test_attribution_in_a_large_crowd_is_within_a_lineup(tmp_path):
     corpus = load_corpus(str(crowd.write(tmp_path / "large.jsonl", annotators=70, annotations=700)))
-    fitted, scores = Fitted(corpus.task, corpus.splits["train"]), Scores()
+    items = [item for own in corpus.splits.values() for item in own]
+    train = [item._replace(annotations=tuple(a._replace(explanation="x") for a in item.annotations)) for item in items]
+    fitted, scores = Fitted(corpus.task, {"train": train, "dev": items}, "dev"), Scores()
     assert sorted(collections.Counter(map(id, fitted.lineups.values())).values()) == [34, 35]
-    cases = [Case(a.annotator, item) for item in corpus.splits["train"] for a in item.annotations]
+    cases = [Case(a.annotator, item) for item in items for a in item.annotations]
     Evaluator(fitted).score(cases, "human", "dev", scores)
-    assert np.mean([row["attribution"] for row in scores.items]) > 2 / 35
+    assert np.nanmean([row.get("attribution", np.nan) for row in scores.items]) > 2 / 35
     assert not scores.matrices
 
 
@@ -175,7 +178,7 @@ def test_one_annotator_has_rouge_and_bleu():
     setup = Experiment(capo_jax.load_config("smoke"), given=corpus)
     ((predictions, _),) = METHODS["retrieval"].predict(setup, ["Ann1"], "dev")
     cases = [Case("Ann1", *pair) for pair in zip(setup.held_out("dev", "Ann1"), predictions, strict=True)]
-    setup.evaluator.score(cases, "retrieval", "dev", scores)
+    setup.evaluators["dev"].score(cases, "retrieval", "dev", scores)
     totals = {row["metric"]: row["value"] for row in scores.totals}
     assert totals["rouge_l"] > 0.3 and totals["bleu"] > 10
     assert "attribution" not in totals

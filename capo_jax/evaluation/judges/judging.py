@@ -1,5 +1,6 @@
 """Attribution by a judge who sees examples of each annotator under a letter, and never a name or a method."""
 
+import collections
 import dataclasses
 import functools
 import string
@@ -11,6 +12,7 @@ import pandas as pd
 from capo_jax import seeds
 from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.errors import CapoError
+from capo_jax.evaluation import held_out
 from capo_jax.evaluation.statistics import intervals
 from capo_jax.storage import Record
 
@@ -29,19 +31,19 @@ class Trial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lineup:
-    """Human training explanations of each annotator."""
+    """Up to `count` explanations by each annotator of `items`."""
 
-    train: Sequence[Item]
+    items: Sequence[Item]
     count: int
     seed: int
 
     @functools.cached_property
     def examples(self) -> dict[str, list[str]]:
-        names = annotators_of(self.train)
+        names = annotators_of(self.items)
         if len(names) > len(string.ascii_uppercase):
             raise CapoError(f"A judge can be shown 26 annotators at most, and this data set has {len(names)}.")
         # One order for all, so that where they can, annotators are shown explaining the same items.
-        items = [self.train[index] for index in seeds.generator(self.seed, "lineup").permutation(len(self.train))]
+        items = [self.items[index] for index in seeds.generator(self.seed, "lineup").permutation(len(self.items))]
         return {name: [item.by(name)[0].explanation for item in items if item.by(name)][: self.count] for name in names}
 
     def letters(self, turn: int = 0) -> dict[str, str]:
@@ -56,6 +58,38 @@ class Lineup:
         ]
         question = f"Text: {explanation}\nWhich writer wrote this text? Answer with one letter.\nAnswer: Writer"
         return "\n\n".join(["Each of these writers has a style of their own.", *writers, question])
+
+
+def line_up(
+    splits: held_out.Splits, split: str, trials: Sequence[Trial], count: int, seed: int
+) -> tuple[Lineup, list[Trial]]:
+    """Examples that no model was trained on, and the trials that are left, none of which shares an item with one.
+
+    Where other items have fewer than `count` examples by someone, up to half of the trials' items make up for it.
+    An annotator who still has none is not tried.
+    """
+    key_of = {item.id: held_out.inputs_key(item) for item in splits[split]}
+    tried = {key_of[trial.item] for trial in trials}
+    readable = collections.defaultdict(list)
+    for item in held_out.untrained_on(splits, split):
+        readable[held_out.inputs_key(item)].append(item)
+
+    shown = [item for key, items in readable.items() if key not in tried for item in items]
+    counts, least = collections.Counter(name for item in shown for name in annotators_of([item])), len(tried) / 2
+    for key in sorted(tried, key=lambda key: seeds.derive(seed, "examples", key)):
+        names = annotators_of(readable[key])
+        if len(tried) - 1 >= least and any(counts[name] < count for name in names):
+            tried.remove(key)
+            shown += readable[key]
+            counts.update(names)
+
+    left = [trial for trial in trials if key_of[trial.item] in tried and counts[trial.annotator]]
+    if len(counts) < 2 or not left:
+        raise CapoError(
+            f"There are too few held-out explanations to judge {split}. A judge needs examples by two annotators, "
+            "which stand nowhere in train, and other items to judge."
+        )
+    return Lineup(shown, count, seed), left
 
 
 def ask(judge: Judge, lineup: Lineup, trials: Sequence[Trial]) -> list[str | None]:

@@ -16,10 +16,9 @@ from capo_jax import seeds
 from capo_jax.data import crowds
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Item
-from capo_jax.data.tasks import Task
 from capo_jax.data.words import spaced, words
 from capo_jax.evaluation.metrics import attribution, labels, style
-from capo_jax.evaluation.metrics.attribution import Attributor, Embed
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.predictions import Likelihood, Prediction
 
 # The library's own tokenizer drops every letter outside ASCII.
@@ -34,45 +33,11 @@ class Case(NamedTuple):
     prediction: Prediction | None = None
 
 
-class Lineup:
-    """Authors whom the classifiers tell from one another: everyone, or in a crowd a share of them."""
-
-    def __init__(self, authors: list[str], vectors: Any, embed: Embed | None) -> None:
-        self.authors, self._vectors, self._embed = authors, vectors, embed
-        self.written: list[tuple[str, str]] = []  # Their training texts, each with its author.
-
-    @functools.cached_property
-    def attributors(self) -> dict[str, Attributor]:
-        texts, authors = map(list, zip(*self.written, strict=True))
-        return {
-            "characters": Attributor(self._vectors, texts, authors),
-            "plain": Attributor.of_characters(texts, authors, attribution.plain),
-            **({"embedding": Attributor(self._embed, texts, authors)} if self._embed else {}),
-        }
-
-
-class Fitted:
-    """What the metrics learn from the human training text."""
-
-    def __init__(self, task: Task, train: Sequence[Item], embed: Embed | None = None) -> None:
-        self.task, self.embed = task, embed
-        written = [(a, item) for item in train for a in item.annotations if a.explanation]
-        texts, authors = [" ".join(a.explanation.split()) for a, _ in written], [a.annotator for a, _ in written]
-        self.seen = set(texts)
-        self.style = style.quintiles(np.array([style.features(a.explanation, item.inputs) for a, item in written]))
-        self.style_features = style.features_of(texts)
-        self.vectors: Any = attribution.character_features(texts) if texts else None
-        self.lineups: dict[str, Lineup] = {}  # By author.
-        for names in crowds.dealt(sorted(set(authors)), crowds.LINEUP, "lineup") if len(set(authors)) > 1 else ():
-            self.lineups |= dict.fromkeys(names, Lineup(names, self.vectors, embed))
-        for text, author in zip(texts, authors, strict=True) if self.lineups else ():
-            self.lineups[author].written.append((text, author))
-
-
 class Answer:
     """`texts` are the sampled explanations. There are none where the human gave none to imitate.
 
     Attributes:
+        judge: Of attribution. It has not seen this item, and is None if it would not know the annotator.
         others: The answers of the item's other annotators, by the same method.
         vectors: Of `texts` and then `references`, where there are two samples or more.
     """
@@ -80,7 +45,7 @@ class Answer:
     def __init__(self, case: Case, fitted: Fitted) -> None:
         (self.annotator, self.item, self.prediction), self.fitted = case, fitted
         self.embed: Any = fitted.embed
-        self.lineup: Any = fitted.lineups.get(self.annotator)
+        self.judge: Any = fitted.judge(self.annotator, self.item)
         self.gold = labels.labels_by(self.item, self.annotator)
         self.references = [" ".join(a.explanation.split()) for a in self.item.by(self.annotator) if a.explanation]
         self.outputs = [self.prediction.greedy, *self.prediction.samples] if self.prediction else []
@@ -131,13 +96,13 @@ class Answer:
         return attribution.energy_score((self.vectors @ self.vectors.T).toarray(), len(self.texts))
 
     def attribution(self, features: str = "characters", human: bool = False) -> float:
-        probabilities = self.lineup.attributors[features].probabilities(self.references if human else self.texts)
-        return probabilities[:, self.lineup.authors.index(self.annotator)].mean()
+        probabilities = self.judge.probabilities(self.references if human else self.texts, features)
+        return probabilities[:, self.judge.lineup.authors.index(self.annotator)].mean()
 
     @functools.cached_property
     def taken_for(self) -> dict[str, float]:
         """For each author, the share of the texts for which the classifier names them."""
-        probabilities, authors = self.lineup.attributors["characters"].probabilities(self.texts), self.lineup.authors
+        probabilities, authors = self.judge.probabilities(self.texts), self.judge.lineup.authors
         named = probabilities.argmax(axis=1)[probabilities.any(axis=1)]
         return dict(zip(authors, np.bincount(named, minlength=len(authors)) / len(self.texts), strict=True))
 
@@ -166,10 +131,10 @@ class Answers:
         self.answers = [Answer(case, fitted) for case in cases]
         self.labels = [answer.label for answer in self.answers]
         self.explained = [answer for answer in self.answers if answer.texts]
+        self.judged = [answer for answer in self.explained if answer.judge]
         self.parsed = [text for answer in self.answers for text in answer.parsed]
-        for attributor in self.lineup.attributors.values() if self.lineup else ():  # In one batch, which it remembers.
-            attributor.probabilities([text for answer in self.explained for text in answer.texts + answer.references])
-        if fitted.vectors and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
+        self.has_style = bool(self.parsed and fitted.seen)
+        if fitted.seen and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
             vectors = fitted.vectors([text for answer in sampled for text in answer.texts + answer.references])
             ends = itertools.accumulate(len(answer.texts + answer.references) for answer in sampled)
             for answer, end in zip(sampled, ends, strict=True):
@@ -180,9 +145,9 @@ class Answers:
         return max(counts.values(), default=0) / len(self.labels)
 
     def group_accuracy(self, size: int) -> float:
-        if size > len(self.explained):
+        if size > len(self.judged):
             return math.nan
-        per_item = [self.lineup.attributors["characters"].probabilities(answer.texts) for answer in self.explained]
+        per_item = [answer.judge.probabilities(answer.texts) for answer in self.judged]
         author, rng = self.lineup.authors.index(self.annotator), seeds.generator("groups", self.annotator, size)
         return attribution.group_accuracy(per_item, author, size, rng)
 

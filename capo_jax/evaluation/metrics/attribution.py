@@ -1,18 +1,21 @@
-"""Classifiers that tell who wrote an explanation. They are fitted on human training text only."""
+"""Classifiers that tell who wrote an explanation. They are fitted on human text only."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import threadpoolctl
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
 from capo_jax.data.words import without_punctuation
 
 Embed = Callable[[Sequence[str]], np.ndarray]
+Featurize = Callable[[Sequence[str]], Any]  # Gives a row for each text, dense or sparse.
 
 GROUP_DRAWS = 200
+
+_THREAD_POOLS = threadpoolctl.ThreadpoolController()  # Finding them takes longer than a small fit.
 
 
 def plain(text: str) -> str:
@@ -20,20 +23,39 @@ def plain(text: str) -> str:
     return " ".join(without_punctuation(text.lower()).split())
 
 
-def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray) -> LogisticRegression:
-    classifier = LogisticRegression(C=10, max_iter=2000)
+def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray, balanced: bool = False) -> LogisticRegression:
+    """If `balanced`, each author counts the same, however many texts they have."""
+    classifier = LogisticRegression(C=10, solver="newton-cg", class_weight="balanced" if balanced else None)
     if isinstance(features, np.ndarray):
         # Embeddings round differently on each machine, and a fit that stops early turns that into several points.
         classifier, features = classifier.set_params(tol=1e-8), features.astype(np.float64)
-    with threadpoolctl.threadpool_limits(1):  # NumPy's and SciPy's threads otherwise spin in each other's way.
+    with _THREAD_POOLS.limit(limits=1):  # NumPy's and SciPy's threads otherwise spin in each other's way.
         return classifier.fit(features, authors)
 
 
-def character_features(texts: Sequence[str], clean: Callable[[str], str] = str) -> Callable[[Sequence[str]], Any]:
-    """Fitted on `texts`: unit-length TF-IDF vectors of character 1- to 4-grams, after `clean`. An empty text's is 0."""
-    return (
-        TfidfVectorizer(analyzer="char", ngram_range=(1, 4), preprocessor=clean, sublinear_tf=True).fit(texts).transform
-    )
+class NGrams:
+    """The character 1- to 4-grams of some texts, after `clean`. They are counted once, for fits on any part of them."""
+
+    def __init__(self, texts: Sequence[str], clean: Callable[[str], str] = str) -> None:
+        self._counter = CountVectorizer(analyzer="char", ngram_range=(1, 4), preprocessor=clean)
+        self._rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
+        self._counts = self._counter.fit_transform(self._rows)
+
+    def tfidf(self, texts: Sequence[str]) -> Featurize:
+        """Unit-length TF-IDF vectors, with the n-grams and weights of `texts` alone. An empty text's is 0."""
+        counts = self._count(texts)
+        used = np.unique(counts.indices)
+        weights = TfidfTransformer(sublinear_tf=True).fit(counts[:, used])
+        return lambda others: weights.transform(self._count(others)[:, used])
+
+    def _count(self, texts: Sequence[str]) -> Any:
+        if all(text in self._rows for text in texts):
+            return self._counts[[self._rows[text] for text in texts]]
+        return self._counter.transform(texts)
+
+
+def character_features(texts: Sequence[str], clean: Callable[[str], str] = str) -> Featurize:
+    return NGrams(texts, clean).tfidf(texts)
 
 
 def energy_score(products: np.ndarray, samples: int) -> float:
@@ -44,12 +66,11 @@ def energy_score(products: np.ndarray, samples: int) -> float:
 
 
 class Attributor:
-    def __init__(self, featurize: Callable[[Sequence[str]], Any], texts: Sequence[str], authors: Sequence[str]) -> None:
-        features = featurize(texts)
-        # A feature that none of its texts has would get no weight, and only take memory.
-        used = slice(None) if isinstance(features, np.ndarray) else np.unique(features.indices)
-        self._featurize = lambda texts: featurize(texts)[:, used]
-        self._classifier = fit_classifier(features[:, used], authors)
+    def __init__(
+        self, featurize: Featurize, texts: Sequence[str], authors: Sequence[str], balanced: bool = False
+    ) -> None:
+        self._featurize = featurize
+        self._classifier = fit_classifier(featurize(texts), authors, balanced)
         self.authors: list[str] = self._classifier.classes_.tolist()
         self._known = {"": np.zeros(len(self.authors))}
 

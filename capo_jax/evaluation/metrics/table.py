@@ -58,7 +58,7 @@ def _side(side: str, figure: str, shown: str, heading: str = "") -> Metric:
 
 
 _MAIN = "table differences headline"
-_NAMED, _SAMPLED, _STYLED = "texts lineup", "texts prediction", "parsed prediction lineup"
+_NAMED, _SAMPLED, _STYLED = "texts judge", "texts prediction", "has_style prediction"
 
 # fmt: off
 METRICS = {metric.name: metric for metric in [
