@@ -59,7 +59,7 @@ def pairs(args: argparse.Namespace) -> None:
 
     experiment = Experiment(config_of(args), dry=True)
     task, policy = experiment.corpus.task, experiment.contrast_policy
-    # Only a chat template needs the model's files.
+    # Unless the chat template is off, the model's files say whether there is one.
     prompt_of = experiment.codec.prompt_text if experiment.config.model.chat_template else task.prompt
     for item in experiment.corpus.splits[args.split]:
         for target in (a for a in item.annotations if a.annotator in experiment.annotators):

@@ -3,22 +3,16 @@
 import bisect
 import copy
 import dataclasses
-import datetime
 import functools
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from capo_jax.data import chat
 from capo_jax.data.boundary import Boundary, Ids
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
-
-_PLACEHOLDER = "\0"
-_CHAT_DATE = datetime.datetime(2024, 7, 26)  # Some templates would otherwise put today's date in every prompt.
-_SET_DATE = "{% set date_string = '26 Jul 2024' %}"  # As Llama 3's template takes it.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Prompt(NamedTuple):
@@ -52,7 +46,7 @@ class Codec:
 
     def __post_init__(self) -> None:
         if self.chat_template and not self.tokenizer.chat_template:
-            raise CapoError("model.chat_template is set, but the model's tokenizer has no chat template.")
+            raise CapoError("model.chat_template is true, but the model's tokenizer has no chat template.")
         longest = max(len(self.label(label)) for label in self.task.labels)
         if longest >= self.max_response_tokens:
             raise CapoError(
@@ -110,7 +104,7 @@ class Codec:
         found = {
             "no EOS after the prompt": self._boundary.appends and not self.chat_template,
             "no space before the response": self._boundary.adds_space,
-            "a fixed date in its chat template": self.chat_template and self._prints_today(),
+            **(chat.mends(self.tokenizer) if self.chat_template else {}),
         }
         return [mend for mend, applies in found.items() if applies]
 
@@ -119,8 +113,7 @@ class Codec:
         tokenizer = copy.deepcopy(self.tokenizer)
         if self._boundary.appends:
             self._boundary.stop_appending(tokenizer)
-        if self.chat_template:
-            tokenizer.chat_template = self._fixed_template
+        tokenizer.chat_template = chat.fixed_template(tokenizer) if self.chat_template else None
         tokenizer.save_pretrained(folder)
 
     @functools.cached_property
@@ -129,24 +122,7 @@ class Codec:
 
     @functools.cached_property
     def _chat_frame(self) -> list[str]:
-        """What the chat template puts before and after a user's turn. It supplies the BOS, if any."""
-        return self._chat(self._fixed_template).split(_PLACEHOLDER)
-
-    @functools.cached_property
-    def _fixed_template(self) -> str:
-        template = self.tokenizer.get_chat_template()
-        opening = _SET_DATE if "date_string" in template else ""
-        return opening + _TODAY.sub(lambda call: repr(_CHAT_DATE.strftime(call[2])), template)
-
-    def _chat(self, template: str) -> str:
-        turn = [{"role": "user", "content": _PLACEHOLDER}]
-        return self.tokenizer.apply_chat_template(
-            turn, chat_template=template, tokenize=False, add_generation_prompt=True
-        )
-
-    def _prints_today(self) -> bool:
-        """Even if it is given a date."""
-        return self._chat(_SET_DATE + self.tokenizer.get_chat_template()) != _PLACEHOLDER.join(self._chat_frame)
+        return chat.frame(self.tokenizer, chat.fixed_template(self.tokenizer))
 
     def _prompt_ids(self, inputs: Mapping[str, str], preamble: str = "") -> Ids:
         text = self.task.prompt(inputs, preamble)

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from capo_jax.console import log
+from capo_jax.data import chat
 from capo_jax.data.encoding import Codec
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError, unknown
@@ -196,4 +197,5 @@ class Backbone:
         if tokenizer.eos_token_id is None:
             raise CapoError(f"The tokenizer of {self.source.name} has no EOS token, so a response cannot end.")
         data = self.config.data
-        return Codec(tokenizer, task, self.config.model.chat_template, data.max_prompt_tokens, data.max_response_tokens)
+        is_chat = chat.uses_template(self.config.model.chat_template, tokenizer, self.source.config)
+        return Codec(tokenizer, task, is_chat, data.max_prompt_tokens, data.max_response_tokens)

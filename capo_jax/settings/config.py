@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from capo_jax import storage
 from capo_jax.data.files.options import ReadOptions
@@ -33,7 +33,7 @@ DEFAULTS: Settings = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "model.revision": "",
     "model.family": "",
-    "model.chat_template": False,
+    "model.chat_template": "auto",
     "model.dtype": "auto",
     "model.remat": False,
     "lora.rank": 16,
@@ -121,6 +121,7 @@ _EXECUTION = (
     *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
 )
 _NUMBER_LISTS = ("eval.temperatures",)
+_SWITCHES = ("model.chat_template",)  # Each is True, False or "auto".
 
 
 def default_config() -> ConfigDict:
@@ -134,7 +135,7 @@ def make_config(settings: Mapping[str, Any]) -> ConfigDict:
         section, _, name = key.rpartition(".")
         if section and section not in config:
             config[section] = ConfigDict()
-        (config[section] if section else config)[name] = value
+        (config[section] if section else config)[name] = FieldReference(value, object) if key in _SWITCHES else value
     if config.eval.source and "test" not in config.eval.splits:  # Its items are the test split.
         config.eval.splits += ("test",)
     return config.lock()
@@ -207,6 +208,10 @@ def _typed(key: str, value: Any) -> Any:
     default = _default(key)
     if value is None:
         return default
+    if key in _SWITCHES:
+        if (found := {"auto": "auto", "true": True, "false": False}.get(str(value).lower())) is None:
+            raise CapoError(f"{key} must be auto, true or false, not {value!r}.")
+        return found
     if key in _NUMBER_LISTS:
         try:
             return tuple(map(float, value if isinstance(value, list | tuple) else [value]))

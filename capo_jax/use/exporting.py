@@ -133,9 +133,10 @@ def _describe(
     response = task.response("{label}", "{explanation}" if task.needs_explanation else "")
     codec.save_tokenizer(folder)
     export.write_generation_config(codec.eos, codec.max_response_tokens, folder)
-    template = {"prompt": prompt, "response": response, "chat_template": config.model.chat_template}
+    template = {"prompt": prompt, "response": response, "chat_template": codec.chat_template}
     storage.write_json(folder / "prompt_template.json", template | {"task": dataclasses.asdict(task)})
-    storage.write_json(folder / "capo_settings.json", {"settings": trained.record["settings"]})
+    settings = trained.record["settings"] | {"model.chat_template": codec.chat_template}
+    storage.write_json(folder / "capo_settings.json", {"settings": settings})
     temperature = trained.temperature(annotator, method)
     tempered = f"The weights do not hold the temperature of {method}: divide the logits by {temperature:.4f}."
     if temperature != 1:
@@ -153,7 +154,7 @@ def _describe(
         generate=_GENERATE_CUED if is_cued else _GENERATE,
         limit=codec.max_prompt_tokens,
         prompt=_block(prompt),
-        chat="Give it as the user's turn of the tokenizer's chat template. " if config.model.chat_template else "",
+        chat="Give it as the user's turn of the tokenizer's chat template. " if codec.chat_template else "",
         labels=", ".join(map(_code, task.labels)),
         response=_block(response),
     )

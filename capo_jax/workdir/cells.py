@@ -18,7 +18,7 @@ from capo_jax.workdir.fingerprints import Facts, Fingerprints
 
 RECORD_FILE, STATUS_FILE = "cell.json", "status.json"
 # Where a default has changed, what it was when its key was first released.
-FIRST_DEFAULTS = {"capo.learning_rate": 1e-4}
+FIRST_DEFAULTS = {"capo.learning_rate": 1e-4, "model.chat_template": False}
 
 
 def settings_id(settings: Settings) -> str:

@@ -35,6 +35,8 @@ def assert_card_gives_our_text(workdir, out, merge, monkeypatch, capsys, method=
 def test_the_card_gives_our_text(merge, finished_run, tmp_path, monkeypatch, capsys):
     assert_card_gives_our_text(finished_run[0], tmp_path / "out", merge, monkeypatch, capsys)
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == 0
+    assert json.loads((tmp_path / "out/prompt_template.json").read_text())["chat_template"] is False
+    assert json.loads((tmp_path / "out/capo_settings.json").read_text())["settings"]["model.chat_template"] is False
 
 
 @pytest.mark.full
@@ -64,7 +66,7 @@ def test_also_for_an_awkward_model(has_adapter, chat_template, tiny_model, tmp_p
 
 @pytest.mark.full
 def test_also_for_a_real_model_with_its_chat_template(tmp_path, monkeypatch, capsys):
-    settings = {"methods": "sft", "data.annotators": "Ann1", "data.max_items": 24, "model.chat_template": True}
+    settings = {"methods": "sft", "data.annotators": "Ann1", "data.max_items": 24}
     settings |= {"sft.epochs": 3, "sft.learning_rate": 2e-3, "eval.max_items": 1, "eval.samples": 1}
     settings |= {"data.max_prompt_tokens": 160, "data.max_response_tokens": 48, "batch.row_length": 256}
     settings |= {"train.checkpoint_every": 999, "train.eval_every": 999}
@@ -73,3 +75,4 @@ def test_also_for_a_real_model_with_its_chat_template(tmp_path, monkeypatch, cap
     for merge in (False, True):
         out = tmp_path / str(merge)
         assert all(assert_card_gives_our_text(tmp_path / "run", out, merge, monkeypatch, capsys, "sft", count=5))
+        assert json.loads((out / "prompt_template.json").read_text())["chat_template"] is True
