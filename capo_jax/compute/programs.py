@@ -18,6 +18,7 @@ from capo_jax.models import axes, decoding
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.models.transformer import LONG_ROW, declare
+from capo_jax.models.weights import weight_shapes
 from capo_jax.training import generation, head, meshes, placement
 from capo_jax.training.generation import Prompt
 from capo_jax.training.inference import Runner, score_rows
@@ -170,7 +171,7 @@ class Decoding(Program):
 
 
 def frozen_shapes(policy: Policy, mesh: Any) -> Tree:
-    return axes.place(declare(policy.model), policy.model.dtype, mesh) if policy.rank else {}
+    return weight_shapes(policy.model, policy.model.dtype, mesh) if policy.rank else {}
 
 
 def _batch_of(row: Tree, size: int, mesh: Any) -> Tree:

@@ -4,6 +4,9 @@ Queries go in blocks, and a causal block skips the keys after it. The backward p
 weights again from their log-sum-exp, so no [queries, keys] array is kept between the passes. In a
 long row a block's queries take turns, so memory grows with the row's length and not with its square.
 
+Queries and keys are float32 in any model. A trained model's logits can be far larger than the differences between
+them, which bfloat16 would round away. Values and the result have the model's dtype.
+
 Shapes: B rows, T queries, S keys, N heads, K key-value heads, G heads in a group, H head width.
 """
 
@@ -15,6 +18,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from capo_jax.models.axes import constrain
+from capo_jax.models.layers import product
 
 _MIN_BLOCK = 128
 _MAX_BLOCKS = 4  # Each is compiled on its own.
@@ -107,12 +111,12 @@ def _logits(q_BKGTH: jax.Array, k_BKSH: jax.Array, mask: Mask) -> jax.Array:
         # Tied to the queries. Otherwise the masks of all turns are made once for all layers, and kept.
         q_BKGTH, mask = jax.lax.optimization_barrier((q_BKGTH, mask))
     mask_BTS = mask.for_queries(q_BKGTH.shape[3]) if isinstance(mask, TreeMask) else mask
-    logits_BKGTS = jnp.einsum("bkgth,bksh->bkgts", q_BKGTH, k_BKSH, preferred_element_type=jnp.float32)
+    logits_BKGTS = product("bkgth,bksh->bkgts", q_BKGTH, k_BKSH, preferred_element_type=jnp.float32)
     return jnp.where(mask_BTS[:, None, None], logits_BKGTS, -1e30)
 
 
 def _mix(weights_BKGTS: jax.Array, v_BKSH: jax.Array) -> jax.Array:
-    return jnp.einsum("bkgts,bksh->bkgth", weights_BKGTS.astype(v_BKSH.dtype), v_BKSH)
+    return product("bkgts,bksh->bkgth", weights_BKGTS.astype(v_BKSH.dtype), v_BKSH)
 
 
 class _Partial(NamedTuple):
@@ -132,30 +136,30 @@ def _attend_with_past(q_BKGTH: jax.Array, new: KVCache, past: Past, mask_BTS: ja
     """Joins the parts' results and not their keys, which would copy the cache at every step of decoding."""
     q_BTKGH, split = q_BKGTH.transpose(0, 3, 1, 2, 4), past.prompts.values.shape[2]
     _, blocks, *_, size, _ = past.texts.keys.shape
-    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    multiply = functools.partial(product, preferred_element_type=jnp.float32)
 
     def partial(logits: jax.Array, mask: jax.Array, mixing: str, values: jax.Array) -> _Partial:
         logits = jnp.where(mask, logits, -1e30)
         peak = logits.max(axis=-1, keepdims=True)
         weights = jnp.exp(logits - peak)
         return _Partial(
-            peak, weights.sum(axis=-1, keepdims=True), product(mixing, weights.astype(values.dtype), values)
+            peak, weights.sum(axis=-1, keepdims=True), multiply(mixing, weights.astype(values.dtype), values)
         )
 
     def add_block(index: jax.Array | int, so_far: _Partial) -> _Partial:
         k_BTKSH, v_BTKSH = (x[past.layer, index] for x in past.texts)
         mask = jax.lax.dynamic_slice_in_dim(mask_BTS, split + index * size, size, axis=2)[:, :, None, None]
         return so_far.merge(
-            partial(product("btkgh,btksh->btkgs", q_BTKGH, k_BTKSH), mask, "btkgs,btksh->btkgh", v_BTKSH)
+            partial(multiply("btkgh,btksh->btkgs", q_BTKGH, k_BTKSH), mask, "btkgs,btksh->btkgh", v_BTKSH)
         )
 
-    logits_BKGTS = product("bkgth,bkhs->bkgts", q_BKGTH, past.prompts.keys)
+    logits_BKGTS = multiply("bkgth,bkhs->bkgts", q_BKGTH, past.prompts.keys)
     of_prompts = partial(logits_BKGTS, mask_BTS[:, None, None, :, :split], "bkgts,bksh->bkgth", past.prompts.values)
     k_BTK1H, v_BTK1H = (x.swapaxes(1, 2)[:, :, :, None].astype(jnp.float32) for x in new)
     of_itself = _Partial((q_BTKGH * k_BTK1H).sum(axis=-1, keepdims=True), jnp.float32(1), v_BTK1H)
     found = of_itself.merge(_Partial._make(x.transpose(0, 3, 1, 2, 4) for x in of_prompts))
     found = add_block(0, found) if blocks == 1 else jax.lax.fori_loop(0, -(-past.steps // size), add_block, found)
-    return (found.mixed / found.total).transpose(0, 2, 3, 1, 4).astype(q_BKGTH.dtype)
+    return (found.mixed / found.total).transpose(0, 2, 3, 1, 4).astype(new.values.dtype)
 
 
 @jax.custom_vjp
@@ -168,7 +172,7 @@ def _forward(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, mask_BTS:
     peak_BKGT1 = logits_BKGTS.max(axis=-1, keepdims=True)
     weights_BKGTS = jnp.exp(logits_BKGTS - peak_BKGT1)
     total_BKGT1 = weights_BKGTS.sum(axis=-1, keepdims=True)
-    y_BKGTH = checkpoint_name((_mix(weights_BKGTS, v_BKSH) / total_BKGT1).astype(q_BKGTH.dtype), "kept")
+    y_BKGTH = checkpoint_name((_mix(weights_BKGTS, v_BKSH) / total_BKGT1).astype(v_BKSH.dtype), "kept")
     normalizer_BKGT1 = checkpoint_name(peak_BKGT1 + jnp.log(total_BKGT1), "kept")
     return y_BKGTH, (q_BKGTH, k_BKSH, v_BKSH, mask_BTS, y_BKGTH, normalizer_BKGT1)
 
@@ -176,13 +180,17 @@ def _forward(q_BKGTH: jax.Array, k_BKSH: jax.Array, v_BKSH: jax.Array, mask_BTS:
 def _backward(saved: tuple, dy_BKGTH: jax.Array) -> tuple:
     q_BKGTH, k_BKSH, v_BKSH, mask_BTS, y_BKGTH, normalizer_BKGT1 = saved
     weights_BKGTS = jnp.exp(_logits(q_BKGTH, k_BKSH, mask_BTS) - normalizer_BKGT1)
-    dweights_BKGTS = jnp.einsum("bkgth,bksh->bkgts", dy_BKGTH, v_BKSH, preferred_element_type=jnp.float32)
-    mean_BKGT1 = (dy_BKGTH.astype(jnp.float32) * y_BKGTH).sum(axis=-1, keepdims=True)
+    dweights_BKGTS = product("bkgth,bksh->bkgts", dy_BKGTH, v_BKSH, preferred_element_type=jnp.float32)
+    if y_BKGTH.dtype == jnp.float32:
+        mean_BKGT1 = (dy_BKGTH * y_BKGTH).sum(axis=-1, keepdims=True)
+    else:  # From a rounded `y`, a query's `dlogits` would not add up to zero, nor cancel what all keys share.
+        mean_BKGT1 = (weights_BKGTS * dweights_BKGTS).sum(axis=-1, keepdims=True)
+        mean_BKGT1 /= weights_BKGTS.sum(axis=-1, keepdims=True)
     dlogits_BKGTS = weights_BKGTS * (dweights_BKGTS - mean_BKGT1)
 
     def over_queries(x_BKGTH: jax.Array, weights_BKGTS: jax.Array) -> jax.Array:
         # In this order the small operand is the one that gets transposed.
-        return jnp.einsum("bkgth,bkgts->bkhs", x_BKGTH, weights_BKGTS.astype(x_BKGTH.dtype)).swapaxes(2, 3)
+        return product("bkgth,bkgts->bkhs", x_BKGTH, weights_BKGTS.astype(x_BKGTH.dtype)).swapaxes(2, 3)
 
     return (
         _mix(dlogits_BKGTS, k_BKSH),

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from capo_jax.models.adapters import Policy, stack
 from capo_jax.models.attention import KVCache, Past
 from capo_jax.models.axes import Tree, constrain
-from capo_jax.models.layers import true_float32
+from capo_jax.models.layers import product, true_float32
 from capo_jax.models.sampling import sample
 from capo_jax.models.transformer import TokenLayout, tree_layout
 
@@ -76,8 +76,9 @@ def begin(
     texts = _choose(texts, _logits(policy, variables, _take(hidden_BLD, texts.prompt_ends)), step, eos)
 
     layers, _, heads, _, width = cache.keys.shape
-    empty = jnp.zeros((layers, -(-steps // block), rows, count, heads, block, width), cache.keys.dtype)
-    state = DecodeState(step, texts, trees, KVCache(cache.keys.mT, cache.values), KVCache(empty, empty))
+    shape = layers, -(-steps // block), rows, count, heads, block, width
+    empty = KVCache._make(jnp.zeros(shape, x.dtype) for x in cache)
+    state = DecodeState(step, texts, trees, KVCache(cache.keys.mT, cache.values), empty)
     return _decode(policy, variables, state, eos, until)
 
 
@@ -148,7 +149,7 @@ def _layout(trees: PromptTrees, ends_BQ: jax.Array, step: jax.Array, slots: int)
 
 def _logits(policy: Policy, variables: Tree, hidden_BQD: jax.Array) -> jax.Array:
     head_VD = constrain(policy.model.head(variables["params"]), "vocab", None)
-    return jnp.einsum("bqd,vd->bqv", hidden_BQD, head_VD, preferred_element_type=jnp.float32)
+    return product("bqd,vd->bqv", hidden_BQD, head_VD, preferred_element_type=jnp.float32)
 
 
 def _choose(texts: Texts, logits_BQV: jax.Array, step: jax.Array, eos: int) -> Texts:

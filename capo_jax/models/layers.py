@@ -24,6 +24,12 @@ def true_float32() -> Iterator[None]:
         yield
 
 
+def product(subscripts: str, left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
+    """An einsum that asks for the precision of `true_float32` only if its operands are float32."""
+    precision = None if jnp.result_type(left, right) == jnp.float32 else jax.lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, left, right, precision=precision, **options)
+
+
 class Weighted(nn.Module):
     def weight(self, name: str, init: Any, shape: tuple[int, ...], axes: Axes) -> jax.Array:
         """Declares a weight once. Initialisation, sharding and loading all derive from this."""
@@ -32,22 +38,51 @@ class Weighted(nn.Module):
 
 
 class Linear(Weighted):
-    """x W^T, plus x a^T b where a "lora" collection holds a and b."""
+    """x W^T, plus x a^T b where a "lora" collection holds a and b.
+
+    Attributes:
+        unrounded: Whether the result is float32 whatever the operands are, as queries and keys must be.
+    """
 
     features: int
     axes: tuple[str, str]  # Of the output and the input.
     use_bias: bool = False
+    unrounded: bool = False
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         dtype, inputs = x_BTD.dtype, x_BTD.shape[-1]
         w_FD = self.weight("weight", initializers.normal(inputs**-0.5), (self.features, inputs), self.axes)
-        y_BTF = jnp.einsum("btd,fd->btf", x_BTD, w_FD.astype(dtype))
+        multiply = _unrounded if self.unrounded and dtype != jnp.float32 else _project
+        y_BTF = multiply(x_BTD, w_FD.astype(dtype))
         if self.use_bias:
-            y_BTF += self.weight("bias", initializers.zeros, (self.features,), (None,)).astype(dtype)
+            y_BTF = (y_BTF + self.weight("bias", initializers.zeros, (self.features,), (None,))).astype(y_BTF.dtype)
         if self.has_variable("lora", "a"):
             y_BTF += low_rank(x_BTD, *(self.variables["lora"][name].astype(dtype) for name in "ab"))
         return checkpoint_name(constrain(y_BTF, "batch", None, self.axes[0]), "kept")
+
+
+def _project(x_BTD: jax.Array, w_FD: jax.Array, result: Any = None) -> jax.Array:
+    return product("btd,fd->btf", x_BTD, w_FD, preferred_element_type=result)
+
+
+@jax.custom_vjp
+def _unrounded(x_BTD: jax.Array, w_FD: jax.Array) -> jax.Array:
+    return _project(x_BTD, w_FD, jnp.float32)
+
+
+def _unrounded_forward(x_BTD: jax.Array, w_FD: jax.Array) -> tuple:
+    return _project(x_BTD, w_FD, jnp.float32), (x_BTD, w_FD)
+
+
+def _unrounded_backward(saved: tuple, dy_BTF: jax.Array) -> tuple:
+    """Rounds the cotangent, which would otherwise make both products float32."""
+    x_BTD, w_FD = saved
+    dy_BTF = dy_BTF.astype(x_BTD.dtype)
+    return product("btf,fd->btd", dy_BTF, w_FD), product("btf,btd->fd", dy_BTF, x_BTD)
+
+
+_unrounded.defvjp(_unrounded_forward, _unrounded_backward)
 
 
 def low_rank(x_BTD: jax.Array, a_ARD: jax.Array, b_ARF: jax.Array) -> jax.Array:
@@ -64,16 +99,20 @@ def _low_rank(x_AMD: jax.Array, a_ARD: jax.Array, b_ARF: jax.Array) -> jax.Array
 
 
 def _forward(x_AMD: jax.Array, a_ARD: jax.Array, b_ARF: jax.Array) -> tuple:
-    low_AMR = checkpoint_name(jnp.einsum("amd,ard->amr", x_AMD, a_ARD), "kept")
-    return low_AMR @ b_ARF, (x_AMD, a_ARD, b_ARF, low_AMR)
+    low_AMR = checkpoint_name(product("amd,ard->amr", x_AMD, a_ARD), "kept")
+    return _matmul(low_AMR, b_ARF), (x_AMD, a_ARD, b_ARF, low_AMR)
 
 
 def _backward(saved: tuple, dy_AMF: jax.Array) -> tuple:
     x_AMD, a_ARD, b_ARF, low_AMR = saved
-    dlow_AMR = jnp.einsum("amf,arf->amr", dy_AMF, b_ARF)
+    dlow_AMR = product("amf,arf->amr", dy_AMF, b_ARF)
     # Left to itself, a CPU's compiler transposes the wide operands, which takes longer than the products.
     dlow_ARM, low_ARM = jax.lax.optimization_barrier((dlow_AMR.mT, low_AMR.mT))
-    return dlow_AMR @ a_ARD, dlow_ARM @ x_AMD, low_ARM @ dy_AMF
+    return _matmul(dlow_AMR, a_ARD), _matmul(dlow_ARM, x_AMD), _matmul(low_ARM, dy_AMF)
+
+
+def _matmul(left_AIJ: jax.Array, right_AJK: jax.Array) -> jax.Array:
+    return product("aij,ajk->aik", left_AIJ, right_AJK)
 
 
 _low_rank.defvjp(_forward, _backward)

@@ -89,7 +89,12 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def head(self, params: Tree) -> jax.Array:
-        return params[self.TABLES[0] if self.arch.tied_head else self.HEAD]["weight"].astype(self.dtype)
+        """In the model's dtype. Before a head is rounded, here or as it is loaded, its mean row is taken off.
+
+        A softmax ignores what all rows share. In Pythia that is most of each row, and would take most of its bits.
+        """
+        head_VD = params[self.TABLES[0] if self.arch.tied_head else self.HEAD]["weight"]
+        return head_VD if head_VD.dtype == self.dtype else (head_VD - head_VD.mean(axis=0)).astype(self.dtype)
 
 
 def causal_layout(length: int, rows: int = 1) -> TokenLayout:

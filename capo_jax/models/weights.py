@@ -18,18 +18,31 @@ from capo_jax.models.transformer import Transformer, declare, initialize
 _ALIGNMENT = 64  # A CPU device adopts a buffer so aligned, and copies any other.
 
 
+def weight_shapes(model: Transformer, dtype: Any, mesh: jax.sharding.Mesh) -> Tree:
+    """Matrices have `dtype`. Biases and the gains of norms stay float32: they are few, and rounding them shifts NLL."""
+
+    def of_weight(path: tuple[str, ...], w: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_vector = w.ndim - (path[0] == model.STACK) == 1
+        return w.update(dtype=np.dtype(np.float32)) if is_vector else w
+
+    return traverse_util.path_aware_map(of_weight, axes.place(declare(model), dtype, mesh))
+
+
 def load_weights(source: Source, model: Transformer, dtype: Any, mesh: jax.sharding.Mesh, seed: int = 0) -> Tree:
     """`seed` matters only to a preset."""
     if source.preset is None:
-        return _read(source, model, axes.place(declare(model), dtype, mesh))
+        return _read(source, model, weight_shapes(model, dtype, mesh))
     return _drawer(model, dtype, mesh)(seed)
 
 
 @functools.cache
 def _drawer(model: Transformer, dtype: Any, mesh: jax.sharding.Mesh) -> Callable:
-    @functools.partial(jax.jit, out_shardings=axes.shardings(axes.place(declare(model), dtype, mesh)))
+    targets = weight_shapes(model, dtype, mesh)
+
+    @functools.partial(jax.jit, out_shardings=axes.shardings(targets))
     def draw(seed: int) -> Tree:
-        return jax.tree.map(lambda w: w.astype(dtype), nn.unbox(initialize(model, jax.random.key(seed))))
+        drawn = nn.unbox(initialize(model, jax.random.key(seed)))
+        return jax.tree.map(lambda w, target: w.astype(target.dtype), drawn, targets)
 
     return draw
 
@@ -70,7 +83,10 @@ def _read(source: Source, model: Transformer, targets: Tree) -> Tree:
         target, stacked = flat_targets[path], path[0] == model.STACK
         block = _aligned_empty(target.sharding.shard_shape(target.shape), target.dtype)
         for part, name in zip(block if stacked else [block], tensor_names(model, path), strict=True):
-            part[...] = stored[name][index[1:] if stacked else index]
+            values = stored[name][index[1:] if stacked else index]
+            if path[0] == model.HEAD and target.dtype not in (values.dtype, np.float32):  # See `Transformer.head`.
+                values = values - stored[name][:, index[1]].mean(axis=0, dtype=np.float32)
+            part[...] = values
         return block
 
     weights = {

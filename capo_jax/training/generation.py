@@ -90,7 +90,8 @@ class Decoder:
             self.mesh.shape["tensor"],
         )
         heads = arch.kv_heads if arch.kv_heads % tensor else arch.kv_heads // tensor
-        cache = 2 * width * arch.layers * heads * arch.head_width * (prompt_length + samples * self.steps)
+        key_and_value = 4 + width  # Keys are always float32.
+        cache = key_and_value * arch.layers * heads * arch.head_width * (prompt_length + samples * self.steps)
         return cache + 4 * (2 * samples * arch.vocab_size + 3 * prompt_length * arch.mlp_width / tensor)
 
     @property

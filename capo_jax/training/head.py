@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from capo_jax.models.axes import Tree, constrain, pieces, platform
+from capo_jax.models.layers import product
 
 # Reading the head takes a device as long as multiplying it by about this many tokens, so fewer would leave it waiting.
 _TOKENS_A_DEVICE = {"tpu": 512, "gpu": 256}
@@ -39,7 +40,7 @@ def _forward(
     def chunk(hidden_BCD: jax.Array, tokens_BC: jax.Array) -> tuple[jax.Array, jax.Array]:
         logprobs_BC, masses_BCV, total_BC1 = _log_softmax(hidden_BCD, head_VD, tokens_BC, temperature_B)
         # Normalised after the product, where it is narrow. Each pass over the vocabulary costs a small model dear.
-        mixed_BCD = jnp.einsum(
+        mixed_BCD = product(
             "bcv,vd->bcd", masses_BCV.astype(head_VD.dtype), head_VD, preferred_element_type=jnp.float32
         )
         return logprobs_BC, (head_VD[tokens_BC] - mixed_BCD / total_BC1).astype(head_VD.dtype)
@@ -58,7 +59,7 @@ def _backward(saved: tuple, cotangent_BS: jax.Array) -> tuple:
         is_chosen_BCV = jnp.arange(len(head_VD)) == tokens_BC[..., None]
         slope_BCV = (g_BC[..., None] * (is_chosen_BCV - masses_BCV / total_BC1)).astype(head_VD.dtype)
         parts = (x.reshape(len(total_GVD), -1, x.shape[-1]) for x in (slope_BCV, hidden_BCD))
-        return total_GVD + jnp.einsum("gcv,gcd->gvd", *parts, preferred_element_type=jnp.float32)
+        return total_GVD + product("gcv,gcd->gvd", *parts, preferred_element_type=jnp.float32)
 
     # Each shard of the batch keeps a sum of its own, so devices exchange the table once and not for each chunk.
     zeros_GVD = jnp.zeros((pieces(len(hidden_BSD), "batch"), *head_VD.shape), jnp.float32)
@@ -77,7 +78,7 @@ def _log_softmax(
     hidden_BCD: jax.Array, head_VD: jax.Array, tokens_BC: jax.Array, temperature_B: jax.Array
 ) -> tuple[jax.Array, ...]:
     """The tokens' log-probabilities, and the softmax as its masses and their total."""
-    logits_BCV = jnp.einsum("bcd,vd->bcv", hidden_BCD, head_VD, preferred_element_type=jnp.float32)
+    logits_BCV = product("bcd,vd->bcv", hidden_BCD, head_VD, preferred_element_type=jnp.float32)
     logits_BCV = constrain(logits_BCV / temperature_B[:, None, None], "batch", None, "vocab")
     peak_BC1 = logits_BCV.max(axis=-1, keepdims=True)
     masses_BCV = jnp.exp(logits_BCV - peak_BC1)

@@ -101,13 +101,9 @@ def test_real_pythias_match_and_so_do_their_exports(size, tmp_path):
         ResponseGroup(codec.prompt(item.inputs).ids, tuple(codec.response(a).ids for a in item.annotations[:2]))
         for item in list(demo.generate_items("dev"))[:4]
     ]
-    exact, lengths = np.array(ours.score(groups)), np.array([list(map(len, group.responses)) for group in groups])
+    exact = np.array(ours.score(groups))
     expected = [[reference.response_logprob(theirs, b.prompt, r) for r in b.responses] for b in groups]
-    half, base, _ = support.load(name, dtype=np.dtype("bfloat16"))
-    rounded = dataclasses.replace(ours, policy=half, base=base).score(groups)
-    for title, other in ("PyTorch", expected), ("bfloat16", rounded):
-        gaps = np.abs(other - exact)
-        print(f"{name}, {title}: {gaps.max():.2g} at most a response, {gaps.sum() / lengths.sum():.2g} a token")
+    print(f"{name}: {np.abs(expected - exact).max():.2g} at most a response")
     np.testing.assert_allclose(exact, expected, rtol=1e-3)
     assert_exports_give_our_text(name, ours, [group.prompt for group in groups[:2]], tmp_path, scale=0.4)
 

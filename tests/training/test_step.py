@@ -155,7 +155,7 @@ def test_bfloat16_compute_keeps_scores_and_state_in_float32(tiny_model):
     exact, exact_base, mesh = support.load(tiny_model("llama"))
     policy, base, _ = support.load(tiny_model("llama"), dtype=jnp.bfloat16)
     weights, groups = support.random_adapters(policy, base), support.random_groups(3)
-    assert {w.dtype.name for w in jax.tree.leaves(base)} == {"bfloat16"}
+    assert {w.dtype.name for w in jax.tree.leaves(base) if w.ndim == 3} == {"bfloat16"}
     scores = np.array(Runner(policy, base, weights, mesh, 64).score(groups))
     np.testing.assert_allclose(scores, Runner(exact, exact_base, weights, mesh, 64).score(groups), rtol=0.01)
     assert (scores != scores.astype(jnp.bfloat16)).all()

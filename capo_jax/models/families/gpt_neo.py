@@ -19,11 +19,12 @@ class Block(nn.Module):
     ) -> tuple[jax.Array, KVCache]:
         arch, mask_BTS = self.arch, layout.within(window)
 
+        def project(name: str) -> jax.Array:
+            linear = Linear(arch.width, ("heads", "embed"), unrounded=name != "v", name=f"attn.attention.{name}_proj")
+            return split_heads(linear(h_BTD), arch.heads)
+
         h_BTD = Norm(arch.norm_epsilon, centred=True, name="ln_1")(x_BTD)
-        q_BNTH, k_BNTH, v_BNTH = (
-            split_heads(Linear(arch.width, ("heads", "embed"), name=f"attn.attention.{n}_proj")(h_BTD), arch.heads)
-            for n in "qkv"
-        )
+        q_BNTH, k_BNTH, v_BNTH = map(project, "qkv")
         own = KVCache(k_BNTH, v_BNTH)
         h_BTD = attend(q_BNTH, own, past, mask_BTS)  # GPT-Neo was trained with no 1/sqrt(H).
         x_BTD += Linear(arch.width, ("embed", "heads"), use_bias=True, name="attn.attention.out_proj")(h_BTD)

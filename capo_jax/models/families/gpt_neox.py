@@ -18,14 +18,14 @@ class Block(nn.Module):
     def __call__(self, x_BTD: jax.Array, shared: tuple[jax.Array, ...], past: Past | None) -> tuple[jax.Array, KVCache]:
         arch, (mask_BTS, *turn) = self.arch, shared
 
-        def linear(name: str, features: int, *axes: str) -> Linear:
-            return Linear(features, (axes[0], axes[1]), use_bias=True, name=name)
+        def linear(name: str, features: int, *axes: str, unrounded: bool = False) -> Linear:
+            return Linear(features, (axes[0], axes[1]), use_bias=True, unrounded=unrounded, name=name)
 
         h_BTD = Norm(arch.norm_epsilon, centred=True, name="input_layernorm")(x_BTD)
         # The fused matrix holds the first head's query, key and value, then the second head's.
-        fused_BTF = linear("attention.query_key_value", 3 * arch.width, "heads", "embed")(h_BTD)
+        fused_BTF = linear("attention.query_key_value", 3 * arch.width, "heads", "embed", unrounded=True)(h_BTD)
         q_BNTH, k_BNTH, v_BNTH = jnp.split(split_heads(fused_BTF, arch.heads), 3, axis=-1)
-        own = KVCache(rotate(k_BNTH, *turn), v_BNTH)
+        own = KVCache(rotate(k_BNTH, *turn), v_BNTH.astype(x_BTD.dtype))
         h_BTD = attend(rotate(q_BNTH, *turn) * arch.head_width**-0.5, own, past, mask_BTS)
         attended_BTD = linear("attention.dense", arch.width, "embed", "heads")(h_BTD)
 

@@ -18,7 +18,8 @@ class Block(nn.Module):
         arch, (mask_BTS, *turn) = self.arch, shared
 
         def project(name: str, heads: int) -> jax.Array:
-            linear = Linear(heads * arch.head_width, ("heads", "embed"), arch.qkv_bias, name=f"self_attn.{name}_proj")
+            width, path = heads * arch.head_width, f"self_attn.{name}_proj"
+            linear = Linear(width, ("heads", "embed"), arch.qkv_bias, unrounded=name != "v", name=path)
             return split_heads(linear(h_BTD), heads)
 
         def rotated(name: str, heads: int) -> jax.Array:
