@@ -23,7 +23,7 @@ from capo_jax.training import hosts
 from capo_jax.workdir import outputs
 
 # Raise one whenever a change of code alters what that kind of stage gives.
-VERSIONS = {"train": 1, "reference": 1, "predict": 2, "features": 1, "classify": 1, "label": 1, "match": 1, "score": 5}
+VERSIONS = {"train": 1, "reference": 1, "predict": 3, "features": 1, "classify": 1, "label": 1, "match": 1, "score": 5}
 CURVE_FILE = "metrics.jsonl"
 
 _POLL_SECONDS = 1.0

@@ -11,6 +11,7 @@ from capo_jax.data.corpus import Item
 from capo_jax.data.encoding import Codec, Ids
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
+from capo_jax.methods.decoder.in_format import outputs_in_format
 from capo_jax.methods.method import Answering
 from capo_jax.methods.setup import Setup
 from capo_jax.settings.config import Reads
@@ -47,9 +48,12 @@ class Decoding(Answering):
         """The annotators share batches."""
         codec, title = setup.codec, f"{self.name} on {split}"
         requests = [self._request(setup, annotator, split) for annotator in annotators]
-        untrained = not any(own.runner.adapter for own in requests)
-        outputs = _outputs([(own.runner, own.prompts) for own in requests], codec, f"{title}, decoding", untrained)
         scores = score_together([(own.runner, own.groups(codec)) for own in requests], f"{title}, likelihoods")
+        asked = [(own.runner, own.prompts) for own in requests]
+        if any(own.runner.adapter for own in requests):
+            outputs = _outputs(asked, codec, f"{title}, decoding")
+        else:
+            outputs = outputs_in_format(asked, scores, codec, f"{title}, decoding")
         for own, texts, logprobs in zip(requests, outputs, scores, strict=True):
             of_twins = dict(zip(own.twins, logprobs[len(own.items) :], strict=True))
             of_items = zip(own.items, texts, logprobs, strict=False)
@@ -109,14 +113,10 @@ def generate_outputs(
     return _outputs([(runner, Prompts(prompts, streams, temperatures))], codec, title)[0]
 
 
-def _outputs(
-    requests: Sequence[tuple[Runner, Prompts]], codec: Codec, title: str, untrained: bool = False
-) -> list[list[list[Output]]]:
-    """An `untrained` model has not learnt to give EOS, so its text ends with the explanation's line."""
-    is_whole = (lambda ids: codec.task.is_whole(codec.text(ids))) if untrained else None
+def _outputs(requests: Sequence[tuple[Runner, Prompts]], codec: Codec, title: str) -> list[list[list[Output]]]:
     return [
         [[Output.parse(codec.task, codec.text(text.ids), text.stopped) for text in texts] for texts in own]
-        for own in generate_together(requests, codec.max_response_tokens, codec.eos, title, is_whole)
+        for own in generate_together(requests, codec.max_response_tokens, codec.eos, title)
     ]
 
 
