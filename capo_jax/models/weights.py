@@ -21,7 +21,7 @@ _ALIGNMENT = 64  # A CPU device adopts a buffer so aligned, and copies any other
 def weight_shapes(model: Transformer, dtype: Any, mesh: jax.sharding.Mesh) -> Tree:
     """Matrices have `dtype`. Biases and the gains of norms stay float32: they are few, and rounding them shifts NLL."""
 
-    def of_weight(path: tuple[str, ...], w: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def of_weight(path: tuple, w: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         is_vector = w.ndim - (path[0] == model.STACK) == 1
         return w.update(dtype=np.dtype(np.float32)) if is_vector else w
 

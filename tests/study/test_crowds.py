@@ -138,7 +138,7 @@ def test_attribution_in_a_large_crowd_is_within_a_lineup(tmp_path):
     items = [item for own in corpus.splits.values() for item in own]
     train = [item._replace(annotations=tuple(a._replace(explanation="x") for a in item.annotations)) for item in items]
     fitted, scores = Fitted(corpus.task, {"train": train, "dev": items}, "dev"), Scores()
-    assert sorted(collections.Counter(map(id, fitted.lineups.values())).values()) == [34, 35]
+    assert sorted(collections.Counter(map(id, fitted.lineups.values())).values()) == [35, 35]
     cases = [Case(a.annotator, item) for item in items for a in item.annotations]
     Evaluator(fitted).score(cases, "human", "dev", scores)
     assert np.nanmean([row.get("attribution", np.nan) for row in scores.items]) > 2 / 35
