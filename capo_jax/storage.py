@@ -6,7 +6,6 @@ import errno
 import hashlib
 import io
 import json
-import logging
 import math
 import os
 import pathlib
@@ -14,7 +13,7 @@ import re
 import shutil
 import types
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -22,8 +21,6 @@ from etils import epath
 from capo_jax.errors import CapoError, Damaged, RunError
 
 FORMAT_VERSION = 1
-
-_log = logging.getLogger("capo_jax")
 
 FULL_DISK = "Free some space (`capo clean` lists what can go), and run the same command to continue."
 
@@ -42,8 +39,16 @@ def cache_folder(name: str) -> pathlib.Path:
     """A local folder for what can be made again: downloads, prepared data, compiled programs."""
     user_cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = pathlib.Path(os.environ.get("CAPO_CACHE_DIR") or user_cache / "capo_jax").expanduser() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unusable_cache(folder, error) from error
     return folder.absolute()
+
+
+def unusable_cache(folder: pathlib.Path, error: Exception) -> RunError:
+    cause = "its disk is full" if is_full_disk(error) else " ".join(str(error).split()).rstrip(".")
+    return RunError(f"Cannot write to the cache {folder}: {cause}. Set CAPO_CACHE_DIR to a folder with room to write.")
 
 
 def digest(value: Any) -> str:
@@ -210,27 +215,14 @@ def read_bytes(path: epath.PathLike) -> bytes:
         raise CapoError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: epath.PathLike, encoding: str = "", warn: Callable[[str], None] = _log.warning) -> str:
-    """With no `encoding`, Unicode or else Windows-1252. That may be another code page, so `warn` gets a sample."""
+def read_text(path: epath.PathLike, encoding: str = "", errors: str = "strict") -> str:
+    """With no `encoding`, UTF-8, UTF-16 or UTF-32."""
     content = read_bytes(path)
-    if encoding:
-        try:
-            return content.decode(encoding).removeprefix("\ufeff")
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            raise CapoError(f"{path}, line {line}: not valid {encoding} text.") from error
-    from bs4 import UnicodeDammit
-
-    # It tries them in order. Detectors that weigh the text take some valid UTF-8 for Windows-1252.
-    found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
-    text, read_as = found.unicode_markup or "", found.original_encoding or "utf-8"
-    if (found.contains_replacement_characters or "utf" not in read_as) and (odd := re.search(r"[^\0-\x7f]", text)):
-        sample = " ".join(text[max(odd.start() - 20, 0) : odd.start() + 40].split())
-        warn(
-            f"{path} is not valid Unicode, and was read as {read_as}: {sample!r}. If that is garbled, save it as "
-            "UTF-8. For annotations, data.encoding can name the code page instead, such as cp1251 or gbk."
-        )
-    return text
+    try:
+        return content.decode(encoding or json.detect_encoding(content), errors).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CapoError(f"{path}, line {line}: not valid {encoding or 'Unicode'} text. Save it as UTF-8.") from error
 
 
 def json_lines(path: epath.PathLike, encoding: str = "") -> Iterator[tuple[str, Record]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import pathlib
 from typing import Any
 
@@ -28,7 +29,8 @@ def analyze(args: argparse.Namespace) -> None:
     if args.shuffle_authors:
         splits = {split: tuple(shuffle_authors(items, args.seed)) for split, items in corpus.splits.items()}
         corpus = dataclasses.replace(corpus, name=f"{corpus.name}, authors shuffled", splits=splits)
-    found = analysis.analyze(corpus, Embedder(find_source(args.encoder)), args.seed)
+    embed = functools.partial(Embedder(find_source(args.encoder)), title="Embedding")
+    found = analysis.analyze(corpus, embed, args.seed)
     if args.out or not args.json:
         path = args.out or f"analysis-{pathlib.Path(args.source).stem}{'-shuffled' * args.shuffle_authors}.html"
         storage.write_text(path, analysis_page.make_page(found).html())

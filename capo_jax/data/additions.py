@@ -44,15 +44,15 @@ def read(source: str, options: Sequence[ReadOptions], task: Task, annotator: str
     train: list[Item] = []
     dev: list[Item] = []
     for split, items in found.splits.items():
-        into = train if split == "train" or found.notes.get("split") == "seeded" else dev
-        into += [_for_task(item, task, annotator, source) for item in items if item.by(annotator)]
+        for item in (item for item in items if item.by(annotator)):
+            is_given = split != "train" and found.notes.get("split") != "seeded"
+            into = dev if is_given and not item.by(annotator + MODEL_WRITTEN) else train
+            into.append(_for_task(item, task, annotator, source))
 
     train, dev = _held_out(train, dev, annotator, history)
     if not (train and dev):
-        lack = "new one to hold out" if train else "training annotation that is not held out already"
+        lack = "new one in their own words to hold out" if train else "training annotation that is not held out already"
         raise CapoError(f"{source} has too few annotations by {annotator}: it leaves no {lack}.")
-    if count := sum(bool(item.by(annotator + MODEL_WRITTEN)) for item in dev):
-        log.warning("%d of the %d held-out answers are model-written, so they show little drift.", count, len(dev))
     if count := sum(id_of(item) in history.test for item in train):
         log.warning("%d of the items to learn from are the first run's test items, so do not test on those.", count)
 
@@ -64,7 +64,7 @@ def read(source: str, options: Sequence[ReadOptions], task: Task, annotator: str
 
 
 def _held_out(train: list[Item], dev: list[Item], annotator: str, history: History) -> tuple[list[Item], list[Item]]:
-    """Both anew. What the model has learnt from is never held out, and what was stays, unless it is corrected."""
+    """Both anew. What a model has written or learnt from is never held out. What was stays, unless corrected."""
     earlier = {id_of(item): {own[:3] for own in item.annotations} for item in history.held_out}
 
     def is_news(item: Item) -> bool:
@@ -77,8 +77,9 @@ def _held_out(train: list[Item], dev: list[Item], annotator: str, history: Histo
     dev = list({id_of(i): i for i in (*history.held_out, *filter(is_news, dev)) if id_of(i) not in learnt}.values())
     wanted = max(round(_HELD_OUT_SHARE * (len(train) + len(dev))), 1)
     count = min(wanted, _ENOUGH_HELD_OUT if dev else _MOST_HELD_OUT) - len(dev)
-    fresh = [item for item in train if id_of(item) not in history.trained]
-    fresh.sort(key=lambda item: (bool(item.by(annotator + MODEL_WRITTEN)), seeds.derive("held out", id_of(item))))
+    accepted = {id_of(item) for item in train if item.by(annotator + MODEL_WRITTEN)}
+    fresh = [item for item in train if id_of(item) not in history.trained and id_of(item) not in accepted]
+    fresh.sort(key=lambda item: seeds.derive("held out", id_of(item)))
     drawn = {id_of(item) for item in fresh[: max(min(count, len(train) - 1), 0)]}
     return [i for i in train if id_of(i) not in drawn], [*dev, *(i for i in train if id_of(i) in drawn)][
         :_MOST_HELD_OUT

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import hashlib
 import io
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import filelock
@@ -33,13 +34,13 @@ class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True): 
     """Items with each annotator's label and explanation. An example is a block of items, in columns."""
 
     # Prepared data is reused by version: raise it when a reader changes.
-    VERSION: ClassVar = tfds.core.Version("4.5.0")
+    VERSION: ClassVar = tfds.core.Version("5.0.0")
 
-    def __init__(self, source: str, options: ReadOptions) -> None:
-        self._source, self._options = source, options
+    def __init__(self, source: str, options: ReadOptions, needs_contrasts: bool) -> None:
+        self._source, self._options, self._needs_contrasts = source, options, needs_contrasts
         self._files = [] if source in NAMES else reading.find_files(source, options)
         contents = [(str(path), *about, _file_hash(path)) for path, *about in self._files]
-        key = storage.digest([contents, dataclasses.asdict(options)]) if contents else source
+        key = storage.digest([contents, dataclasses.asdict(options), needs_contrasts]) if contents else source
         self.folder = storage.cache_folder("tfds") / key
         super().__init__(data_dir=self.folder, file_format="array_record")
 
@@ -61,7 +62,7 @@ class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True): 
             return Corpus("demo", demo.TASK, {split: tuple(demo.generate_items(split)) for split in SPLITS})
         if self._source in public.DATA_SETS:
             return public.DATA_SETS[self._source].read(self._source)
-        return reading.collect(self._files, self._options).corpus(self._source)
+        return reading.collect(self._files, self._options).corpus(self._source, self._needs_contrasts)
 
     def _split_generators(self, dl_manager: object) -> dict[str, Iterator[tuple[int, Any]]]:
         corpus = self._read()
@@ -89,8 +90,11 @@ class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True): 
         return Corpus(self._source, Task.from_record(about["task"]), splits, about["traits"], about["notes"])
 
 
-def load_corpus(source: str, options: ReadOptions | None = None) -> Corpus:
-    """A data set by name, or a file or a folder. It is prepared in the cache on first use."""
+def load_corpus(source: str, options: ReadOptions | None = None, needs_contrasts: bool = True) -> Corpus:
+    """A data set by name, or a file or a folder. It is prepared in the cache on first use.
+
+    With `needs_contrasts`, a file in which no item has two annotators is taken to be misread.
+    """
     options = options or ReadOptions()
     if source in NAMES and (given := [k for k, v in vars(options.for_files()).items() if v != vars(ReadOptions())[k]]):
         raise CapoError(f"data.{given[0]} is for reading files, and {source} is a named data set.")
@@ -99,12 +103,30 @@ def load_corpus(source: str, options: ReadOptions | None = None) -> Corpus:
     tfds.disable_progress_bar()
     # TFDS reports on standard output, which is for results.
     with contextlib.redirect_stdout(io.StringIO()), _collector_paused():
-        folder = CapoAnnotations(source, options.for_files()).folder
-        with filelock.FileLock(f"{folder}.lock"):
-            builder = CapoAnnotations(source, options.for_files())  # Anew: another worker may have just prepared it.
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-        corpus = builder.corpus()
+        corpus = _prepared(functools.partial(CapoAnnotations, source, options.for_files(), needs_contrasts))
+    if source in NAMES and _holds_annotations(source):
+        warning = f"This is the built-in data set {source}. To read the {source} in this folder, write ./{source}."
+        warnings = [warning, *corpus.notes.get("warnings", [])]
+        corpus = dataclasses.replace(corpus, notes={**corpus.notes, "warnings": warnings})
     return corpus.prompted(options.instruction, options.template).without(options.exclude)
+
+
+def _prepared(new_builder: Callable[[], CapoAnnotations]) -> Corpus:
+    builder = new_builder()
+    if not builder.is_prepared():  # What is prepared needs no lock, and so no leave to write.
+        try:
+            with filelock.FileLock(f"{builder.folder}.lock"):
+                builder = new_builder()  # Another worker may have just prepared it.
+                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        except (OSError, RuntimeError) as error:  # ArrayRecord raises the second.
+            raise storage.unusable_cache(builder.folder.parent, error) from error
+    return builder.corpus()
+
+
+def _holds_annotations(path: str) -> bool:
+    """A work directory is often named after its data set, and holds none."""
+    files = [name for _, _, names in itertools.islice(os.walk(path), 4) for name in names]
+    return os.path.isfile(path) or ("sweep.json" not in files and any(n.endswith(reading.SUFFIXES) for n in files))
 
 
 @contextlib.contextmanager

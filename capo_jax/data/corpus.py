@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -61,8 +62,8 @@ def removal_warning(removed: int, annotators: int) -> list[str]:
 
 
 def text_key(texts: Iterable[str]) -> str:
-    """Equal for texts that differ only in letter case and spacing."""
-    return "\n".join(" ".join(text.split()) for text in texts).casefold()
+    """Equal for texts that differ only in letter case, spacing and whether accents are part of their letters."""
+    return unicodedata.normalize("NFC", "\n".join(" ".join(text.split()) for text in texts)).casefold()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +127,27 @@ class Corpus:
         splits = {split: keeping(items, lambda _, name: name not in gone) for split, items in self.splits.items()}
         warnings = [*self.notes.get("warnings", []), *removal_warning(len(gone), len(everyone))]
         return dataclasses.replace(self, splits=splits, notes={**self.notes, "warnings": warnings})
+
+    def without_leaks(self) -> Self:
+        """Without the dev and test items whose inputs stand in train too. The note "leaks" counts them by split."""
+        names = self.task.input_names
+
+        def shown(item: Item) -> str:
+            return text_key(item.inputs[name] for name in names)
+
+        seen = set(map(shown, self.splits["train"]))
+        splits = {
+            split: items if split == "train" else tuple(item for item in items if shown(item) not in seen)
+            for split, items in self.splits.items()
+        }
+        leaks = {split: count for split, own in splits.items() if (count := len(self.splits[split]) - len(own))}
+        if not leaks:
+            return self
+        said = [
+            f"{n} {split} item(s) have the inputs of a train item, and are not scored." for split, n in leaks.items()
+        ]
+        notes = {**self.notes, "leaks": leaks, "warnings": [*self.notes.get("warnings", []), *said]}
+        return dataclasses.replace(self, splits=splits, notes=notes)
 
     def first(self, count: int) -> Self:
         splits = {split: items[:count] for split, items in self.splits.items()}

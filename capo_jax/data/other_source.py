@@ -3,20 +3,27 @@
 import dataclasses
 
 from capo_jax.data.builders import NAMES, load_corpus
-from capo_jax.data.corpus import Corpus, annotators_of, text_key
+from capo_jax.data.corpus import Annotation, Corpus, annotators_of, text_key
+from capo_jax.data.files.names import person_key
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError
 
 
 def tested_on(corpus: Corpus, source: str, options: ReadOptions) -> Corpus:
     """With the test split that `source` gives, or else with all of its items. A file is read as `options` say."""
-    other = load_corpus(source, ReadOptions() if source in NAMES else options.for_files())
+    other = load_corpus(source, ReadOptions() if source in NAMES else options.for_files(), needs_contrasts=False)
     other = other.without(set(options.exclude) & set(annotators_of(i for own in other.splits.values() for i in own)))
     has_own = other.notes.get("split") != "seeded" and other.splits["test"]
     splits = {"test": other.splits["test"]} if has_own else {split: own for split, own in other.splits.items() if own}
     items = [item for own in splits.values() for item in own]
+    spelt = {person_key(name): name for name in corpus.annotators}
+
+    def respelt(own: Annotation) -> Annotation:
+        return own._replace(annotator=spelt.get(person_key(own.annotator), own.annotator))
+
     if len({item.id for item in items}) < len(items):
         items = [item._replace(id=f"{split}/{item.id}") for split, own in splits.items() for item in own]
+    items = [item._replace(annotations=tuple(map(respelt, item.annotations))) for item in items]
 
     task, place = corpus.task, f"eval.source={source}"
     if missing := [name for name in task.input_names if name not in items[0].inputs]:

@@ -64,7 +64,8 @@ def _item_warnings(corpus: Corpus) -> Iterator[str]:
     texts = {split: [text_key(item.inputs.values()) for item in items] for split, items in corpus.splits.items()}
     for first, second in itertools.combinations(texts, 2):
         shared = sum(map(set(texts[first]).__contains__, texts[second]))
-        counts[f"{second} items have the same text as a {first} item, so they are shared between splits"] = shared
+        outcome = "a run does not score them" if first == "train" else "they are shared between splits"
+        counts[f"{second} items have the same text as a {first} item, so {outcome}"] = shared
     written = {(a.annotator, a.explanation) for item in train for a in item.annotations if a.explanation}
     for split in ("dev", "test"):
         copies = sum((a.annotator, a.explanation) in written for i in corpus.splits[split] for a in i.annotations)

@@ -15,6 +15,11 @@ from capo_jax.errors import CapoError
 
 _TERM = re.compile(r'\s*"((?:[^"]|"")*)"|([^,;\t\uff0c]+)')
 _COMMENT = re.compile(r"(^|\s)#(\s.*)?$")  # A hashtag is a term.
+_HEADING = re.compile(
+    r"(from|to|original|source|target|swap(ped|s)?|replace(ment)?|counterpart|twin"
+    r"|(\w+[ _])?(term|word|group|column)s?)[ _]?([ab12]|with|to)?|[ab01]",
+    re.I,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Swaps:
             own = [_spelt(quoted.replace('""', '"') or bare) for quoted, bare in _TERM.findall(_COMMENT.sub("", line))]
             if len(own := list(filter(None, own))) == 1:
                 raise CapoError(f"{path}, line {number}: {own[0]!r} has nothing to swap with. Write as in: he, she")
+            if not terms and all(map(_HEADING.fullmatch, own)):
+                continue
             for term, following in zip(own, own[1:] + own[:1], strict=True):
                 spelt = spellings.setdefault(term.lower(), term)
                 if terms.setdefault(spelt, following).lower() != following.lower() or term == following:

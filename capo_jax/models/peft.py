@@ -26,6 +26,8 @@ _UNSUPPORTED = (
     *("use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights too.
+# What PEFT and torch.compile put into a tensor's name.
+_WRAPPERS = re.compile(r"\b(_orig_mod|base_model\.(_orig_mod\.)?model|base_layer|modules_to_save(\.default)?)\.")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 
 
@@ -71,8 +73,7 @@ class PeftAdapter:
         """Ranks and targets are those of the tensors in `path`. One that is no factor replaces the base's."""
         views = dict(base)
         factors: dict[tuple[str, bool], dict[str, np.ndarray]] = {}
-        for stored, view in tensors.open_file(path).items():
-            name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        for name, view in self._tensors(path).items():
             if match := _FACTOR.fullmatch(name):
                 factors.setdefault((match[1], bool(match[2])), {})[match[3]] = np.asarray(view[:], np.float32)
             elif not re.fullmatch(family.IGNORED, name := tensors.our_name(name, family)):
@@ -86,6 +87,23 @@ class PeftAdapter:
                 raise CapoError(f"The adapter in {self.name} is for another model: its {module} fits no weight here.")
             views[name] = _Merged(views[name], self._scale(module, len(a_RI)) * b_OR, a_RI, own.get("magnitude_vector"))
         return views
+
+    def vocabulary(self, path: pathlib.Path, family: Family) -> int | None:
+        """The size of its own table of tokens, which PEFT saves when tokens were added."""
+        views = {tensors.our_name(name, family): view for name, view in self._tensors(path).items()}
+        table = views.get(tensors.ends(family)[0])
+        return None if table is None else tensors.shape_of(table)[0]
+
+    def _tensors(self, path: pathlib.Path) -> Views:
+        """By their names in the base model. Of a saved module, the trained copy counts."""
+        stored = tensors.open_file(path)
+        if not stored:
+            raise CapoError(
+                f"The adapter in {self.name} holds no tensors, so it would score as its base model. Sharded training "
+                "saves such a file unless the weights are gathered first."
+            )
+        names = sorted(stored, key=lambda name: "modules_to_save" in name)
+        return {_WRAPPERS.sub("", name): stored[name] for name in names if ".original_module." not in name}
 
     def _scale(self, module: str, rank: int) -> float:
         alphas = (self.config.get("alpha_pattern") or {}).items()

@@ -89,9 +89,14 @@ class Source:
         if self.preset is not None:
             return dict(self.preset)
         if self.base:
-            return self.base.config
-        path = self._required("config.json")
-        return storage.parse_json(storage.read_text(path), str(path))
+            config = self.base.config
+        else:
+            path = self._required("config.json")
+            config = storage.parse_json(storage.read_text(path), str(path))
+        if self.adapter and (family := DECODERS.get(config.get("model_type", ""))):
+            size = self.adapter.vocabulary(self._adapter_file, family)
+            return config | {"vocab_size": size} if size else config
+        return config
 
     @property
     def is_encoder(self) -> bool:

@@ -13,7 +13,7 @@ from capo_jax.report.selection import Group, tuned_keys
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
 
-_ALL_PAIRS = 32  # With more settings than this, only those that differ in one key are compared.
+_ALL_PAIRS = 32  # With more settings than this, only neighbours along one key are compared.
 
 
 def lines(findings: Findings) -> Iterator[tuple[str, dict[str, dict[Any, Rung]]]]:
@@ -50,14 +50,23 @@ def _differences(findings: Findings, model: str, groups: list[Group]) -> Iterato
     for index, (method, control) in itertools.product(range(len(groups)), findings.claims[:1]):
         table.add_difference(f"{index}:{method} - {control}", f"{index}:{method}", f"{index}:{control}")
     subjects = [*map(" - ".join, findings.claims[:1]), *findings.answering]
-    for (i, first), (j, second) in itertools.combinations(enumerate(groups), 2):
-        differing = len(tuned_keys([first[0].settings, second[0].settings]))
-        if differing == 1 or (differing and len(groups) <= _ALL_PAIRS):
+    for i, j in _pairs(groups, keys):
+        first, second = groups[i], groups[j]
+        if tuned_keys([first[0].settings, second[0].settings]):
             found = list(table.each([(f"{j}:{subject}", f"{i}:{subject}") for subject in subjects]))
             reached = {name for (name, _, _), difference in found if difference.estimate}
             place = {"model": model, "setting": _title(second, keys), "minus": _title(first, keys)}
             for (name, _, metric), difference in (each for each in found if each[0][0] in reached):
                 yield place | {"of": name.partition(":")[2], "metric": metric} | gains.columns(difference)
+
+
+def _pairs(groups: list[Group], keys: list[str]) -> list[tuple[int, int]]:
+    if len(groups) <= _ALL_PAIRS:
+        return list(itertools.combinations(range(len(groups)), 2))
+    along: dict[tuple[str, str], list[int]] = {}
+    for key, (index, cells) in itertools.product(keys, enumerate(groups)):
+        along.setdefault((key, _title(cells, [other for other in keys if other != key])), []).append(index)
+    return sorted({pair for indices in along.values() for pair in itertools.pairwise(indices)})
 
 
 def _rung(findings: Findings, cells: Group) -> Rung:

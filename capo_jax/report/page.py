@@ -178,7 +178,7 @@ def _ablations(writer: Writer, findings: Findings) -> None:
         writer.page.heading(f"{findings.name}: ablations")
     for key, rungs in lines:
         writer.figure(f"ablation-{key}", figures.ablation(findings, key, rungs), f"Each {key}, on {findings.split}.")
-    writer.table("ablations", rows, "Each setting minus each other, corrected for their number")
+    writer.table("ablations", rows, "One setting minus another, corrected for their number")
 
 
 def _records(findings: Findings) -> list[tuple[str, Record]]:

@@ -3,15 +3,17 @@
 import ast
 import dataclasses
 import importlib.resources
+import os
 import pathlib
 import runpy
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from capo_jax import storage
+from capo_jax.data import given
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
 
@@ -120,6 +122,7 @@ _EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
     *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
 )
+_SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
 _NUMBER_LISTS = ("eval.temperatures",)
 
 
@@ -134,7 +137,7 @@ def make_config(settings: Mapping[str, Any]) -> ConfigDict:
         section, _, name = key.rpartition(".")
         if section and section not in config:
             config[section] = ConfigDict()
-        (config[section] if section else config)[name] = value
+        (config[section] if section else config)[name] = FieldReference(value, object) if key in _SOURCES else value
     if config.eval.source and "test" not in config.eval.splits:  # Its items are the test split.
         config.eval.splits += ("test",)
     return config.lock()
@@ -143,7 +146,7 @@ def make_config(settings: Mapping[str, Any]) -> ConfigDict:
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for key, value in config.items():
-        is_section = isinstance(value, ConfigDict | Mapping)
+        is_section = isinstance(value, ConfigDict | Mapping) and f"{prefix}{key}" not in _SOURCES
         settings |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return settings
 
@@ -207,6 +210,8 @@ def _typed(key: str, value: Any) -> Any:
     default = _default(key)
     if value is None:
         return default
+    if key in _SOURCES:
+        return os.fspath(value) if isinstance(value, str | os.PathLike) else given.stored(value)
     if key in _NUMBER_LISTS:
         try:
             return tuple(map(float, value if isinstance(value, list | tuple) else [value]))

@@ -3,6 +3,7 @@ import functools
 import hashlib
 import http.server
 import json
+import resource
 
 import pytest
 
@@ -12,6 +13,7 @@ from capo_jax.data.corpus import SPLITS, Annotation
 from capo_jax.data.summary import summarize
 from capo_jax.errors import CapoError
 from tests import support
+from tests.data.files.writers import CLEAN, HEADER, as_rows, write
 
 # Synthetic, in the form of VariErrNLI.
 ENTRY = {
@@ -73,6 +75,37 @@ def test_the_data_folder_replaces_the_download(upstream, tmp_path, monkeypatch):
         load_corpus("varierr")
     monkeypatch.setenv("CAPO_DATA_DIR", str((tmp_path / "served").rename(tmp_path / "copy")))
     assert len(load_corpus("varierr").splits["test"]) == 1
+
+
+def test_a_folder_with_a_data_sets_name_is_pointed_out_unless_a_run_made_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo").mkdir()
+    write(tmp_path / "demo/mine.csv", HEADER, CLEAN)
+    assert "write ./demo" in load_corpus("demo").notes["warnings"][0]
+    assert as_rows(load_corpus("./demo")) == CLEAN
+    (tmp_path / "demo/sweep.json").touch()
+    assert not load_corpus("demo").notes.get("warnings")
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CAPO_CACHE_DIR", str(tmp_path / "file/cache"))
+    with pytest.raises(CapoError, match=r"Cannot write to the cache .*file/cache.*CAPO_CACHE_DIR"):
+        load_corpus("demo")
+
+
+def test_prepared_data_is_read_with_no_write_and_a_full_disk_leaves_nothing_half_done(tmp_path, monkeypatch):
+    path = str(write(tmp_path / "a.csv", HEADER, [[*row[:4], "so " * 9000, row[5]] for row in CLEAN]))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(CapoError, match="Cannot write to the cache .*: its disk is full"):
+            load_corpus(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    prepared = load_corpus(path)
+    monkeypatch.delattr("filelock.FileLock")
+    assert load_corpus(path).splits == prepared.splits and len(as_rows(prepared)) == len(CLEAN)
 
 
 def test_demo_comes_back_from_tfds_in_order():

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from capo_jax import cli
+from capo_jax.data.corpus import Annotation, Corpus, Item
+from capo_jax.data.tasks import Task
+from capo_jax.evaluation.annotators import analysis, analysis_page
 from capo_jax.evaluation.annotators.analysis import variance_share
 from tests import support
 
@@ -27,6 +30,21 @@ def test_planted_styles_are_found_and_shuffling_removes_them(capsys, tiny_model,
     shuffled = analyze(capsys, "demo", "--encoder", tiny_model("bert"), "--shuffle-authors")
     assert shuffled["attribution"]["raw"]["1"] == pytest.approx(0.25, abs=0.08)
     assert shuffled["p_value"]["raw"]["1"] > 0.05
+
+
+def test_a_crowd_is_analysed_through_those_who_wrote_most():
+    def item(index):
+        people = [f"regular {index % 30}", f"passer-by {index}"]
+        return Item(str(index), {"text": "t"}, tuple(Annotation(name, "x", name) for name in people))
+
+    def embed(texts):
+        return np.eye(31)[[int(text.split()[1]) if "regular" in text else 30 for text in texts]]
+
+    splits = {"train": tuple(map(item, range(120))), "test": tuple(map(item, range(120, 180)))}
+    found = analysis.analyze(Corpus("crowd", Task("", "{text}", ("x",)), splits), embed)
+    assert (found["annotators"], found["crowd"]) == (sorted(f"regular {n}" for n in range(30)), 150)
+    assert (found["attribution"]["raw"]["1"], found["p_value"]["raw"]["1"]) == (1, 0.005)
+    assert "the 30 who wrote most, of 150" in analysis_page.verdict(found)
 
 
 @pytest.mark.full

@@ -84,6 +84,35 @@ def test_an_adapters_folder_is_a_model(kind, options, tiny_model, tmp_path):
     assert len(Source(str(tmp_path)).load_tokenizer()) == support.VOCABULARY
 
 
+@pytest.mark.parametrize(
+    ("kind", "saved"),
+    [("llama", None), ("llama", ["embed_tokens", "lm_head"]), pytest.param("llama_tied", None, marks=full)],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_brings_the_tokens_that_were_added_for_it(kind, saved, tiny_model, tmp_path):
+    grown = reference.load(tiny_model(kind))
+    grown.resize_token_embeddings(grown.config.vocab_size + 2, mean_resizing=False)
+    options = {"init_lora_weights": False, "modules_to_save": saved}
+    model = peft.get_peft_model(grown, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    with torch.no_grad():
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            weight.add_(0.1 * torch.randn_like(weight))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    prompt = (grown.config.vocab_size - 1, *PROMPT)
+    [[ours]] = support.runner(tmp_path).score([ResponseGroup(prompt, (RESPONSE,))])
+    assert ours == pytest.approx(reference.response_logprob(model, prompt, RESPONSE), abs=1e-4)
+
+
+def test_an_adapter_of_a_compiled_model_loads_and_an_empty_one_is_refused(tiny_model, tmp_path):
+    model, path = save_adapter(tiny_model("llama"), tmp_path), tmp_path / "adapter_model.safetensors"
+    compiled = {f"_orig_mod.{name}": own.copy() for name, own in safetensors.numpy.load_file(path).items()}
+    safetensors.numpy.save_file(compiled, path)
+    assert_scores_as(model, tmp_path)
+    safetensors.numpy.save_file({}, path)
+    with pytest.raises(CapoError, match="holds no tensors"):
+        support.load(tmp_path)
+
+
 def test_an_adapter_beside_base_weights_counts(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
     fingerprints = [Source(str(folder)).fingerprint]

@@ -235,7 +235,7 @@ def test_what_is_held_out(tmp_path):
     assert reviews("dev", *earlier) == {first, other}
     assert reviews("train", *earlier) & {first, second} == {second}
     plain = load_corpus(str(path))
-    assert plain.task.input_names == ["review"] and "8 answer(s) are model-written" in plain.notes["warnings"][0]
+    assert plain.task.input_names == ["review"] and "Skipped 8 row(s) that a model wrote" in plain.notes["warnings"][0]
 
 
 def test_accepted_answers_and_learnt_items_are_not_held_out_and_a_few_are_topped_up(tmp_path):

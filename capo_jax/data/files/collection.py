@@ -3,17 +3,15 @@
 import collections
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Iterable, Mapping
 
 from capo_jax import storage
-from capo_jax.data.corpus import SPLITS, Annotation, Corpus, Item
-from capo_jax.data.files import pairing
+from capo_jax.data.corpus import SPLITS, Annotation, Corpus, Item, text_key
 from capo_jax.data.files.labels import infer_labels
-from capo_jax.data.files.names import composed, is_decomposed, is_usual_input, plain, spaced
+from capo_jax.data.files.names import composed, person_key, plain, spaced
 from capo_jax.data.files.options import BY_FILE, BY_INPUTS, ReadOptions
-from capo_jax.data.files.pairing import Splits
-from capo_jax.data.files.roles import inputs as input_columns
+from capo_jax.data.files.refusals import Unclear, with_command
+from capo_jax.data.files.roles.cells import is_structure
 from capo_jax.data.files.splits import SPLIT_NAMES, seeded_split
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
@@ -88,10 +86,11 @@ class Collection:
                 if not draft.inputs.get(name):
                     draft.inputs[name] = text
                 elif text and spaced(text) != spaced(draft.inputs[name]):
-                    raise CapoError(
+                    raise Unclear(
                         f"{place()}: item {item_id!r} has two texts in {name!r}, which "
                         f"{_difference(spaced(text), spaced(draft.inputs[name]))}. Mend one, or choose the inputs "
-                        f"with data.input_columns. If ids are not shared, set data.item_column={BY_INPUTS}."
+                        "with data.input_columns. If ids are not shared, items can be paired by their text.",
+                        item_column=BY_INPUTS,
                     )
         return draft.annotations
 
@@ -101,7 +100,10 @@ class Collection:
             return
         if annotation.label not in self._labels:
             self._labels[annotation.label] = place()
-        self.annotators.add(annotation.annotator)
+        if (name := annotation.annotator) not in self.annotators:
+            self.annotators.add(name)
+            if "\n" in name or is_structure(name):
+                raise CapoError(f"{place()}: the name {name[:60]!r} holds JSON or a line break. Is it an annotator?")
         annotations.append(annotation)
 
     def skip(self, place: Place, reason: str, count: int = 1) -> None:
@@ -109,7 +111,11 @@ class Collection:
         if count and len(self._skipped_places[reason]) < _PLACES_SHOWN:
             self._skipped_places[reason].append(place())
 
-    def corpus(self, name: str) -> Corpus:
+    def corpus(self, name: str, needs_contrasts: bool = True) -> Corpus:
+        with with_command("" if self.corrected_task else name, self.options):
+            return self._corpus(name, needs_contrasts)
+
+    def _corpus(self, name: str, needs_contrasts: bool) -> Corpus:
         if not self._labels:
             raise CapoError(f"{name} holds no annotation. {' '.join(self._notes())}".strip())
         found, people = infer_labels(self._labels, self.options), self._people()
@@ -120,15 +126,12 @@ class Collection:
             raise CapoError(f"{self._first_unsplit}: no split, though other items have one. Give all a split, or none.")
         if not any(splits.values()):
             raise CapoError(f"{name}: no item has both a text and a label.")
-        splits = self._paired(name, self._without_doubtful_inputs(splits))
+        self._check_labels(name, found.labels)
+        if not (self.task or self.corrected_task or self.options.item_column):
+            self._check_items(name, splits, needs_contrasts)
         unsplit = splits.pop("")
         splits = seeded_split(unsplit, self.options.split_seed) if unsplit else splits
         items = [item for own in splits.values() for item in own]
-        if not self.task and (count := sum(any(map(is_decomposed, item.inputs.values())) for item in items)):
-            self.warnings.append(
-                f"In {count} item(s), accents are characters of their own (NFD), as macOS can save them. They stay so, "
-                "and give other tokens and another seeded split than the usual form, NFC."
-            )
         task = self.task or _inferred_task(items, items[0].inputs, found.labels)
         if not self.task or self.options.labels or self.options.scale != "auto":
             task = dataclasses.replace(task, labels=found.labels, ordinal=found.ordinal)
@@ -139,22 +142,46 @@ class Collection:
             "skipped": +self._skipped,
             "warnings": self._notes(),
         }
-        spelt = {plain(person): people.get(person, person) for person in self.annotators}
-        traits = {spelt.get(plain(person), person): own for person, own in self.traits.items() if own}
+        spelt = {person_key(person): people.get(person, person) for person in self.annotators}
+        traits: dict[str, dict[str, str]] = {}
+        for person, own in (pair for pair in self.traits.items() if pair[1]):
+            traits.setdefault(spelt.get(person_key(person), person), {}).update(own)
         return Corpus(name, task, splits, traits, notes)
 
     def _people(self) -> dict[str, str]:
-        """The one spelling of each name that stands in several of Unicode's normal forms."""
-        forms = collections.Counter(map(plain, self.annotators))
-        alike = collections.defaultdict(list)
-        for name in sorted(forms):
-            alike[re.sub(r"\.0*$", "", name.casefold())].append(name)
-        if pairs := [" and ".join(map(repr, own)) for own in alike.values() if len(own) > 1]:
-            self.warnings.append(
-                f"Annotators whose names differ only in letter case or a full stop count as different people: "
-                f"{'; '.join(pairs[:_PLACES_SHOWN])}."
+        """The one spelling of each name that stands in several, as in capitals or in another normal form."""
+        spellings = collections.defaultdict(list)
+        for name in self.annotators:
+            spellings[person_key(name)].append(name)
+        return {name: min(map(plain, own)) for own in spellings.values() if len(own) > 1 for name in own}
+
+    def _check_labels(self, source: str, labels: tuple[str, ...]) -> None:
+        """Numbers can stand for people and for labels alike."""
+        names = set(map(person_key, self.annotators))
+        named = [label for label in labels if person_key(label) in names and any(map(str.isalpha, label))]
+        if 2 * len(named) > len(labels) and not self.options.labels:
+            raise CapoError(
+                f"{source}: the labels are the annotators' names, such as {named[0]!r}. Name the columns with "
+                "data.label_column and data.annotator_column, or confirm the labels with data.labels."
             )
-        return {name: plain(name) for name in self.annotators if forms[plain(name)] > 1}
+
+    def _check_items(self, source: str, splits: Mapping[str, tuple[Item, ...]], needs_contrasts: bool) -> None:
+        """That no item has two annotators makes sense for one person's work, or if the user says so."""
+        items, named = [item for own in splits.values() for item in own], self.options.annotator_column
+        shared = sum(any(a.annotator != item.annotations[0].annotator for a in item.annotations) for item in items)
+        is_alone = len(set(map(person_key, self.annotators))) == 1 and not self.named_after_files
+        if 2 * shared < len(items) and not is_alone:
+            texts = sum(len({text_key(item.inputs.values()) for item in own}) for own in splits.values())
+            if 3 * texts <= 2 * len(items):  # As when each annotator's copy of an item has an id of its own.
+                raise Unclear(f"{source}: {len(items)} ids have only {texts} texts.", item_column=BY_INPUTS)
+        is_alone &= bool(named) or sum(len(item.annotations) > 1 for item in items) <= max(len(items) / 2, 1)
+        if needs_contrasts and not (shared or is_alone or named == BY_FILE):
+            raise Unclear(
+                f"{source}: no item has two annotators. Name the columns with data.annotator_column and "
+                f"data.input_columns. If each file is one annotator's, set data.annotator_column={BY_FILE}. "
+                f"If people did label different items, set data.item_column, to a column or to {BY_INPUTS}.",
+                **({"annotator_column": BY_FILE} if len(self.columns) > 1 == len(self.annotators) else {}),
+            )
 
     def _items(
         self,
@@ -166,6 +193,8 @@ class Collection:
     ) -> tuple[Item, ...]:
         items = []
         for draft in drafts.values():
+            if people:
+                _check_spellings(source, draft, people)
             respelt = tuple(
                 a
                 if label == a.label and a.annotator not in people
@@ -181,47 +210,12 @@ class Collection:
         drafts.clear()
         return tuple(items)
 
-    def _without_doubtful_inputs(self, splits: Splits) -> Splits:
-        """A column that one file rules out is no input in the others either."""
-        items = [item for own in splits.values() for item in own]
-        guessed = {} if self.options.input_columns else self.input_names
-        reasons = {
-            column: self.left_out.get(column) or input_columns.doubt(name, items)
-            for column, name in guessed.items()
-            if name in items[0].inputs and not is_usual_input(name) and len(items[0].inputs) > 1
-        }
-        gone = {column: reason for column, reason in reasons.items() if reason}
-        if {guessed[column] for column in gone} >= items[0].inputs.keys():
-            gone = {}
-        self.left_out = {column: kind for column, kind in self.left_out.items() if column not in guessed} | gone
-        for own in self.columns.values():
-            own |= {column: f"ignored: {reason}" for column, reason in gone.items() if column in own}
-        kept = [name for name in items[0].inputs if name not in map(guessed.get, gone)]
-
-        def trimmed(item: Item) -> Item:
-            return item._replace(inputs={name: item.inputs[name] for name in kept})
-
-        return {split: tuple(map(trimmed, own)) for split, own in splits.items()} if gone else splits
-
-    def _paired(self, source: str, splits: Splits) -> Splits:
-        if not (self.options.item_column or self.task):
-            splits, warnings = pairing.paired(splits)
-            self.warnings += warnings
-        if self.named_after_files and not pairing.count_shared(splits):
-            raise CapoError(
-                f"{source}: its files have no annotator column, and share no item. Name the column with "
-                f"data.annotator_column. If each file is one annotator's, set data.annotator_column={BY_FILE}."
-            )
-        return splits
-
     def _notes(self) -> list[str]:
         notes = [
             f"Skipped {count} row(s) {reason}: {'; '.join(self._skipped_places[reason])}"
             + ("; and more." if count > _PLACES_SHOWN else ".")
             for reason, count in (+self._skipped).items()
         ]
-        if self.named_after_files:
-            notes.append("No column names the annotator, so each file or sheet is taken for the one it is named after.")
         if self.left_out and not self.options.input_columns:
             shown = [f"{name!r} ({reason})" for name, reason in self.left_out.items()]
             more = " and more" * (len(shown) > _COLUMNS_SHOWN)
@@ -230,6 +224,16 @@ class Collection:
                 "data.input_columns chooses the inputs."
             )
         return [*self.warnings, *notes]
+
+
+def _check_spellings(source: str, draft: _Draft, people: Mapping[str, str]) -> None:
+    seen: dict[tuple[str, str], str] = {}
+    for own in (own for own in draft.annotations if own.annotator in people):
+        if (first := seen.setdefault((people[own.annotator], own.round), plain(own.annotator))) != plain(own.annotator):
+            raise CapoError(
+                f"{source}: {first!r} and {own.annotator!r} both labelled item {draft.id!r}, and such names count as "
+                "one person. If they are two, give one another name. If not, spell them alike."
+            )
 
 
 def _difference(here: str, above: str) -> str:

@@ -23,7 +23,7 @@ class Corrections:
         self._task, self._table = into.corrected_task, table
         inputs = self._task.input_names if self._task else ()
         found = {name: match for name in table.columns if name not in inputs and (match := _COLUMN.fullmatch(name))}
-        found = found if self._task or "model_written" in found else {}
+        found = found if self._task or "model_written" in map(str.lower, found) else {}
         self._columns = {(match[1] or name).lower(): table.columns.pop(name) for name, match in found.items()}
         unread = [name for name in found if name.lower() != "model_written"]
         if self._task and unread and self._columns.keys().isdisjoint(("label", *_WHOLE)):
@@ -31,13 +31,11 @@ class Corrections:
                 f"{table.name}: the column {unread[0]!r} is not a rejected answer that can be read. "
                 "Call it rejected, or give rejected_label and rejected_explanation."
             )
-        if not self._task and (count := sum(map(self._is_model_written, range(len(table.numbers) * bool(found))))):
-            into.warnings.append(f"{table.name}: {count} answer(s) are model-written, and count as the annotator's.")
 
     def beside(self, row: int, given: Annotation) -> Iterator[Annotation]:
         if not (self._task and given.annotator and given.label):
             return
-        if self._is_model_written(row):
+        if self.is_model_written(row):
             yield given._replace(annotator=given.annotator + MODEL_WRITTEN)
         label, explanation = self._cell("label", row), self._cell("explanation", row)
         whole = (self._cell(name, row) for name in _WHOLE)
@@ -54,7 +52,7 @@ class Corrections:
     def _cell(self, name: str, row: int) -> str:
         return self._columns[name][row] if name in self._columns else ""
 
-    def _is_model_written(self, row: int) -> bool:
+    def is_model_written(self, row: int) -> bool:
         if (cell := self._cell("model_written", row)).lower() not in _YES + _NO:
             raise CapoError(f"{self._table.place(row)}: model_written must be true or false, not {cell[:40]!r}.")
         return cell.lower() in _YES

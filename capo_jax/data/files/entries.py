@@ -2,16 +2,16 @@
 
 import functools
 import re
-import shlex
 
 from capo_jax.data.corpus import Annotation
 from capo_jax.data.files import names
 from capo_jax.data.files.collection import Collection, Place
 from capo_jax.data.files.corrections import Corrections
 from capo_jax.data.files.formats.tables import Table
-from capo_jax.data.files.options import BY_FILE
+from capo_jax.data.files.options import BY_FILE, ReadOptions
+from capo_jax.data.files.refusals import Unclear
 from capo_jax.data.files.roles import columns
-from capo_jax.data.files.roles.inputs import INPUT, TRAIT, Remainder, is_worth_a_warning
+from capo_jax.data.files.roles.inputs import ANSWER, CATEGORY, INPUT, TEXT, TRAIT
 from capo_jax.errors import CapoError
 
 _ANSWER = ("annotator", "label", "explanation")
@@ -32,15 +32,14 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
     inputs = _record_roles(into, table, roles)
     cells = {role: table.columns.get(roles.single.get(role, ""), blank) for role in (*names.USUAL_NAMES, "status")}
     wide = {name: [table.columns.get(own.get(role, ""), blank) for role in _ANSWER] for name, own in roles.wide.items()}
-    title, first = next(iter(table.columns.items()))
 
     for row in range(len(table.numbers)):
         place, own = functools.partial(table.place, row), {name: column[row] for name, column in inputs.items()}
-        if first[row] == title and all(each[row] in (name, author) for name, each in table.columns.items()):
-            into.skip(place, "that repeat the header")  # As when files were joined.
-            continue
         if (status := cells["status"][row].casefold()) in columns.WITHDRAWN:
             into.skip(place, f"marked as {status}")
+            continue
+        if not into.corrected_task and corrections.is_model_written(row):
+            into.skip(place, "that a model wrote and the person only accepted")
             continue
         if not (item_id := cells["item"][row] if "item" in roles.single else into.id_of(own)):
             into.skip(place, "with no item id")
@@ -67,34 +66,26 @@ def _check_one_author(table: Table, roles: columns.Roles, author: str) -> None:
     """All rows are about to be taken as the author's."""
     for name in table.columns.keys() - {*roles.single.values(), *roles.of_kind(INPUT)}:
         if {author.casefold()} < {cell.casefold() for cell in table.columns[name] if cell}:
-            raise CapoError(
-                f"{table.name}: the column {name!r} names {author} among others. "
-                f"If it holds the annotators, add --config.data.annotator_column={shlex.quote(name)}."
-            )
+            raise Unclear(f"{table.name}: the column {name!r} names {author} among others.", annotator_column=name)
 
 
 def add_items(into: Collection, table: Table, split: str) -> None:
     """From a table with a row for each item, for annotations that come without their text."""
-    key, options = names.usual(table.columns, "item")[0], into.options
-    roles = columns.Roles({"item": key}, others={names.find(table.columns, n): INPUT for n in options.input_columns})
-    rest = [name for name in table.columns if name not in roles.described()]
-    roles.others |= Remainder(table, roles.single, {}, table.columns[key], rest).kinds(not options.input_columns)
+    roles = columns.find_roles(table, ReadOptions(input_columns=into.options.input_columns), are_items=True)
     inputs = _record_roles(into, table, roles)
-    for row, item_id in enumerate(table.columns[key]):
+    for row, item_id in enumerate(table.columns[roles.single["item"]]):
         into.item(functools.partial(table.place, row), split, item_id, {n: own[row] for n, own in inputs.items()})
 
 
 def _record_roles(into: Collection, table: Table, roles: columns.Roles) -> dict[str, list[str]]:
     """Returns the inputs, by their names in the prompt."""
     if not roles.of_kind(INPUT):
-        if not (table.layout and "item" in roles.single):
-            raise CapoError(f"{table.name}: no column holds the items' text. Name it with data.input_columns.")
         into.textless.append(table.name)
     described = roles.described()
     marks = {name: f"one label of {question}" for name, question in roles.marks.items()}
     into.columns[table.name] = {name: described[name] for name in table.columns} | marks
     into.layouts |= {table.name: table.layout} if table.layout else {}
-    into.left_out |= {name: kind for name, kind in roles.others.items() if is_worth_a_warning(kind)}
+    into.left_out |= {name: kind for name, kind in roles.others.items() if kind in (ANSWER, CATEGORY, TEXT)}
     is_guess = not (table.layout or into.options.annotator_column)
     if is_guess and roles.single.get("annotator") == BY_FILE:
         into.named_after_files = True
@@ -131,7 +122,6 @@ def _add_traits(into: Collection, annotators: list[str], traits: dict[str, list[
 
 def _input_name(into: Collection, column: str) -> str:
     """As the first file spelt it, and without braces, which a template could not hold."""
-    earlier = (name for own in into.columns.values() for name, role in own.items() if role == INPUT)
-    name = next(name for name in earlier if name.casefold() == column.casefold())
+    name = next((name for name in into.input_names if name.casefold() == column.casefold()), column)
     name = name if into.options.input_columns else names.without_prefix(name)
     return into.input_names.setdefault(column, name.replace("{", "(").replace("}", ")"))

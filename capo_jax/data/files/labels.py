@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from capo_jax.data.files.formats.text import listed
 from capo_jax.data.files.options import ReadOptions
+from capo_jax.data.files.refusals import Unclear
+from capo_jax.data.files.roles.cells import is_structure
 from capo_jax.errors import CapoError
 
 MAX_LABELS = 1000
 
 _NUMBER = re.compile(r"[-+]?\d{1,15}([.,]\d{1,20})?", re.A)
+_CHECK = "Is data.label_column right?"
 _SEPARATORS = "|;\n#,"
 
 
@@ -32,7 +35,9 @@ def infer_labels(cells: Mapping[str, str], options: ReadOptions) -> LabelSet:
     for typed in dict.fromkeys(typed for own in members.values() for typed in own):
         variants[_key(typed)].append(typed)
         if len(variants) > MAX_LABELS:
-            raise CapoError(f"{places[typed]}: more than {MAX_LABELS} different labels. Is data.label_column right?")
+            raise CapoError(f"{places[typed]}: more than {MAX_LABELS} different labels. {_CHECK}")
+        if not options.labels and ("\n" in typed or is_structure(typed)):
+            raise CapoError(f"{places[typed]}: the label {typed[:60]!r} holds JSON or a line break. {_CHECK}")
     if options.labels:
         known = {_key(label): " ".join(label.split()) for label in options.labels}
         for key, (typed, *_) in variants.items():
@@ -61,7 +66,7 @@ def _members(cells: Mapping[str, str], options: ReadOptions) -> tuple[dict[str, 
     members = {cell: [each for each in listed(cell) or [] if each.strip()] for cell in cells}
     given = set(map(_key, options.labels))
     alone = given or {_key(typed) for cell, own in members.items() for typed in own or [cell]}
-    guessed, doubtful = [], []
+    guessed = []
     for cell in (cell for cell, own in members.items() if not own and listed(cell) is None):
         mark = next((mark for mark in _SEPARATORS if mark in cell), ",")
         parts = [part.strip() for part in cell.split(mark)]
@@ -71,15 +76,14 @@ def _members(cells: Mapping[str, str], options: ReadOptions) -> tuple[dict[str, 
             continue
         is_label = [_key(part) in alone for part in parts]
         if _NUMBER.fullmatch(cell) and not given:  # As 2,5 is.
-            doubtful += [cell] if all(is_label) and parts[1] not in ("0", "5") else []
-        elif all(is_label) or (any(is_label) and mark != ","):
+            if all(is_label) and parts[1] not in ("0", "5"):
+                labels = sorted((typed for typed in cells if typed.lstrip("-").isdecimal()), key=int)
+                raise Unclear(f"{cells[cell]}: {cell!r} could be one number or two labels.", labels=tuple(labels))
+        elif all(is_label) or (any(is_label) and mark != ",") or mark == "|":
             members[cell] = parts
             guessed.append(cell)
-        elif mark == "|":
-            doubtful.append(cell)
     advice = "If that is wrong, list the labels in data.labels."
     warnings = [f"{cells[c]}: {c!r} and cells like it were read as several labels. {advice}" for c in guessed[:1]]
-    warnings += [f"{cells[c]}: {c!r} was read as one label, and could be several. {advice}" for c in doubtful[:1]]
     return members, [] if given else warnings
 
 

@@ -14,6 +14,7 @@ USUAL_NAMES = {
         "rater_id worker_id workerid coder_id",
         "rater worker coder labeler labeller annotators raters workers",
         "annotator_ids rater_ids worker_ids coder_ids coders",
+        "prolific_pid",
     ),
     "label": ("label rating", "labels annotation judgement judgment", "score answer class", "multilabel annotations"),
     "explanation": ("explanation rationale reason", "justification reasoning explanations rationales reasons"),
@@ -26,6 +27,8 @@ PERSON = r"(?:annotator|ann|rater|worker|coder)"
 _INPUT = re.compile(
     r"(text|sentence|question|premise|hypothesis|context|statement|review|post|reply|tweet|passage|prompt)_?\d?"
 )
+_ABOUT_PERSON = re.compile(rf"({PERSON}|user|judge|participant|who)(_.*)?")
+_BESIDE_THE_POINT = {"confidence", "certainty", "difficulty", "feedback", "time", "seconds", "duration", "id", "submit"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,13 +41,14 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def is_decomposed(text: str) -> bool:
-    return not text.isascii() and unicodedata.is_normalized("NFD", text) and len(composed(text)) < len(text)
-
-
 def plain(name: str) -> str:
     """The same in each of Unicode's normal forms, and when typed in full-width letters."""
     return unicodedata.normalize("NFKC", name)
+
+
+def person_key(name: str) -> str:
+    """The same for "Kim" and "KIM", and for "7" and the "7.0" that a spreadsheet makes of it."""
+    return re.sub(r"\.0*$", "", " ".join(plain(name).casefold().split()))
 
 
 def spaced(text: str) -> str:
@@ -69,6 +73,15 @@ def without_prefix(name: str) -> str:
 
 def is_usual_input(name: str) -> bool:
     return bool(_INPUT.fullmatch(normal(without_prefix(name))))
+
+
+def is_about_person(name: str) -> bool:
+    return bool(_ABOUT_PERSON.fullmatch(normal(name)))
+
+
+def is_beside_the_point(name: str) -> bool:
+    """Of a question on a form that is neither the label nor the explanation."""
+    return words(name)[-1] in _BESIDE_THE_POINT
 
 
 def find(header: Iterable[str], name: str) -> str:

@@ -13,10 +13,11 @@ from capo_jax.data.files import entries, names
 from capo_jax.data.files.collection import Collection
 from capo_jax.data.files.formats import records, sheets, text
 from capo_jax.data.files.formats.tables import Table
-from capo_jax.data.files.layouts import lewidi, potato, varierr
+from capo_jax.data.files.layouts import lewidi, potato, qualtrics, varierr
 from capo_jax.data.files.layouts.table import layout_of
 from capo_jax.data.files.options import BY_FILE, ReadOptions
-from capo_jax.data.files.roles import columns
+from capo_jax.data.files.refusals import with_command
+from capo_jax.data.files.roles import columns, wide
 from capo_jax.data.files.splits import split_in, without_split
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
@@ -31,6 +32,7 @@ class File(NamedTuple):
     split: str = ""  # Of its rows that give none.
     is_metadata: bool = False
     author: str = ""  # Of its rows, if it has no column of annotators.
+    source: str = ""  # The file or folder that the user gave.
 
 
 def find_files(source: str, options: ReadOptions) -> list[File]:
@@ -49,7 +51,7 @@ def find_files(source: str, options: ReadOptions) -> list[File]:
         if path.suffix.lower() not in (*SUFFIXES, ".txt"):
             raise CapoError(f"{path}: cannot read this kind of file. Save it as one of {', '.join(SUFFIXES)}.")
         text.check_size(path, path.stat().length)
-    return files
+    return [file._replace(source=source) for file in files]
 
 
 def _in_folder(root: epath.Path) -> list[File]:
@@ -68,7 +70,12 @@ def _in_folder(root: epath.Path) -> list[File]:
 
 
 def collect(files: Sequence[File], options: ReadOptions, corrected_task: Task | None = None) -> Collection:
-    into = Collection(options, corrected_task)
+    with with_command("" if corrected_task else files[0].source, options):
+        return _collected(files, Collection(options, corrected_task))
+
+
+def _collected(files: Sequence[File], into: Collection) -> Collection:
+    options = into.options
     unlabelled = []
     for file in files:
         found = _read(into, file)
@@ -97,11 +104,6 @@ def collect(files: Sequence[File], options: ReadOptions, corrected_task: Task | 
             entries.add_items(into, table, file.split)
         else:
             entries.add_table(into, table, file.split, file.author)
-    if len(into.annotators) == 1 and any(file.author for file in files) and not corrected_task:
-        into.warnings.append(
-            f"All files name the one annotator {min(into.annotators)!r}. "
-            f"If each file is another person's, set data.annotator_column={BY_FILE}."
-        )
     if options.validated_only and into.task is not varierr.TASK:
         raise CapoError("data.validated_only needs the validity judgements of the original varierr.json.")
     return into
@@ -118,22 +120,23 @@ def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
     def is_header(cells: Sequence[str]) -> int:
         if file.is_metadata:
             return bool(entries.trait_key(list(cells)))
-        if layout_of(dict.fromkeys(map(str.strip, cells), "")) or columns.holds_annotations(cells, into.options):
-            return 2
-        if into.corrected_task and all(names.find(cells, name) for name in into.options.input_columns):
-            return 2
-        return sum(map(bool, cells)) > 1 and any(names.usual(cells, role) for role in ("item", "annotator", "label"))
+        if layout_of(dict.fromkeys(map(str.strip, cells), "")):
+            return len(cells) + 1
+        known = {name for role in names.USUAL_NAMES for name in into.options.columns(cells, role)}
+        known |= {*filter(names.is_usual_input, cells), *(names.find(cells, n) for n in into.options.input_columns)}
+        count = len(known - {""}) + len(wide.labelled(cells, into.options.label_column))
+        return count if count > 1 else 0  # A row of data can hold one such word, as Ann1 is.
 
     def of_records(name: str, numbered: records.Numbered, unit: str) -> Table:
         first = list(itertools.islice(numbered := iter(numbered), 1))
         layout = layout_of(first[0][1]) if first and tools else None
-        return (layout.table if layout else records.table_of)(name, itertools.chain(first, numbered), unit)
+        numbered = itertools.chain(first, numbered)
+        return layout.table(name, numbered, unit) if layout else records.table_of(name, numbered, unit, into.options)
 
     def of_sheet(sheet: Table) -> Table:
         if not (tools and sheet.numbers and (layout := layout_of(dict.fromkeys(sheet.columns, "")))):
-            return sheet
-        rows = (each for each in sheet.records() if list(each[1]) != list(each[1].values()))
-        table = layout.table(sheet.name, rows, sheet.unit)
+            return qualtrics.without_headers(sheet, into.options)
+        table = layout.table(sheet.name, sheet.records(), sheet.unit)
         return dataclasses.replace(table, hint=sheet.hint, empty_rows=sheet.empty_rows)
 
     path, suffix = file.path, file.path.suffix.lower()
@@ -141,7 +144,7 @@ def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
         return [records.read_parquet(path, of_records)]
     if suffix == ".xlsx":
         return list(map(of_sheet, sheets.read_workbook(path, is_header)))
-    content = text.read_text(path, into.options.encoding, into.warnings.append)
+    content = text.read_text(path, into.options.encoding)
     if "json" not in suffix:
         return [of_sheet(sheets.read_delimited(content, path, is_header))]
 
@@ -159,7 +162,7 @@ def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
     del content
     if varierr.is_original(value):
         varierr.add_records(into, [(1, value)], str(path), file.split)
-    elif lewidi.is_lewidi(value):
+    elif lewidi.is_lewidi(value) and not any(map(into.options.column, names.USUAL_NAMES)):
         lewidi.add_entries(into, value, str(path), file.split)
     else:
         return records.tables_of_json([value] if layout_of(value) else value, path, of_records)

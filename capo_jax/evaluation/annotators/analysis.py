@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from capo_jax import seeds
+from capo_jax.console import progress_bar
 from capo_jax.data.corpus import Corpus, Item
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.metrics import attribution, labels, style
@@ -17,42 +19,55 @@ from capo_jax.evaluation.metrics.attribution import Attributor, Embed
 
 GROUP_SIZES = (1, 2, 3, 5, 10, 20, 30, 40)
 PERMUTATIONS = 199
+MOST_ANNOTATORS = 30  # Of a crowd, those who wrote most are compared.
 
 
 class _Written(NamedTuple):
+    """An author is -1 if they are not among those compared."""
+
     texts: list[str]
     authors_N: np.ndarray
     items_N: np.ndarray
 
+    def compared(self) -> "_Written":
+        (rows,) = np.nonzero(self.authors_N >= 0)
+        return _Written([self.texts[row] for row in rows], self.authors_N[rows], self.items_N[rows])
+
 
 def _written(items: Sequence[Item], annotators: Sequence[str]) -> _Written:
-    found = [(a.explanation, a.annotator, index) for index, item in enumerate(items) for a in item.annotations]
-    found = [entry for entry in found if entry[0] and entry[1] in annotators]
-    if len({author for _, author, _ in found}) < 2:
+    """Every explanation of the items that one of `annotators` explained."""
+    numbers = {name: number for number, name in enumerate(annotators)}
+    explained = ([a for a in item.annotations if a.explanation] for item in items)
+    kept = (own for own in explained if any(a.annotator in numbers for a in own))
+    found = [(a.explanation, numbers.get(a.annotator, -1), index) for index, own in enumerate(kept) for a in own]
+    if len({author for _, author, _ in found} - {-1}) < 2:
         raise CapoError(
             "The analysis needs explanations by two annotators or more, in train and in test. "
             "`capo audit` works on labels alone."
         )
     texts, authors, indices = zip(*found, strict=True)
-    return _Written(list(texts), np.array([annotators.index(author) for author in authors]), np.array(indices))
+    return _Written(list(texts), np.array(authors), np.array(indices))
 
 
 def analyze(corpus: Corpus, embed: Embed, seed: int = 0) -> dict[str, Any]:
     """Descriptions are of the train split. Attribution is fitted on train and scored on test."""
     items = corpus.splits["train"]
-    annotators = sorted({a.annotator for item in items for a in item.annotations if a.explanation})
-    train, test = _written(items, annotators), _written(corpus.splits["test"], annotators)
-    train_ND, test_ND = embed(train.texts), embed(test.texts)
-    spaces = {
-        "raw": (train_ND, test_ND),
-        "residual": (train_ND - group_means(train_ND, train.items_N), test_ND - group_means(test_ND, test.items_N)),
-    }
-    tests = {
-        name: _attribution_by_group(
-            attribution.fit_classifier(fit, train.authors_N).predict_log_proba(held), test, seed
-        )
-        for name, (fit, held) in spaces.items()
-    }
+    written = collections.Counter(a.annotator for item in items for a in item.annotations if a.explanation)
+    annotators = sorted(sorted(written, key=lambda name: (-written[name], name))[:MOST_ANNOTATORS])
+    seen, test = _written(items, annotators), _written(corpus.splits["test"], annotators)
+    seen_ND, test_ND = np.split(embed(seen.texts + test.texts), [len(seen.texts)])
+    train, train_ND = seen.compared(), seen_ND[seen.authors_N >= 0]
+    residuals_ND = (seen_ND - group_means(seen_ND, seen.items_N))[seen.authors_N >= 0]
+    spaces = {"raw": (train_ND, test_ND), "residual": (residuals_ND, test_ND - group_means(test_ND, test.items_N))}
+    tests, characters = {}, {}
+    with progress_bar("Classifiers", 4) as advance:
+        for name, (fit, held) in spaces.items():
+            scores_NA = attribution.fit_classifier(fit, train.authors_N).predict_log_proba(held)
+            tests[name] = _attribution_by_group(scores_NA, test, seed)
+            advance()
+        for name, clean in ("as_typed", str), ("plain", attribution.plain):
+            characters[name] = _character_accuracy(train, test.compared(), clean)
+            advance()
     votes = labels.first_votes(items, annotators)
     counts = {name: collections.Counter(a.label for item in items for a in item.by(name)) for name in annotators}
     features = {
@@ -62,18 +77,19 @@ def analyze(corpus: Corpus, embed: Embed, seed: int = 0) -> dict[str, Any]:
     return {
         "source": corpus.name,
         "annotators": list(annotators),
+        "crowd": len(written),
         "labels": {
             name: {label: own[label] / own.total() for label in corpus.task.labels} for name, own in counts.items()
         },
         "kappa": labels.kappa_matrix(votes).tolist(),
-        "alpha": labels.krippendorff_alpha(corpus.task, votes),
+        "alpha": labels.krippendorff_alpha(corpus.task, labels.first_votes(items, corpus.annotators)),
         "style": {
             name: {key: float(np.mean(own, axis=0)[style.FEATURES.index(key)]) for key in kept}
             for name, own in features.items()
         },
         "warnings": style.notes(kept),
         "variance": {
-            "item": variance_share(train_ND, train.items_N),
+            "item": variance_share(seen_ND, seen.items_N),
             "annotator": variance_share(train_ND, train.authors_N),
         },
         "chance": 1 / len(annotators),
@@ -81,10 +97,7 @@ def analyze(corpus: Corpus, embed: Embed, seed: int = 0) -> dict[str, Any]:
             part: {name: result[part] for name, result in tests.items()}
             for part in ("attribution", "shuffled", "p_value")
         },
-        "characters": {
-            "as_typed": _character_accuracy(train, test, str),
-            "plain": _character_accuracy(train, test, attribution.plain),
-        },
+        "characters": characters,
         "phrases": style.telling_phrases(train.texts, [annotators[index] for index in train.authors_N]),
     }
 
@@ -115,15 +128,17 @@ def _attribution_by_group(scores_NA: np.ndarray, test: _Written, seed: int) -> d
     rng = seeds.generator(seed, "analysis")
     # Explanations lie in the order of their items, so this sort moves each only within its item.
     shuffles = [np.lexsort((rng.random(len(scores_NA)), test.items_N)) for _ in range(PERMUTATIONS)]
-    own = {author: np.flatnonzero(test.authors_N == author) for author in np.unique(test.authors_N)}
+    own = {author: np.flatnonzero(test.authors_N == author) for author in range(scores_NA.shape[1])}
     result: dict[str, dict[str, float]] = {"attribution": {}, "shuffled": {}, "p_value": {}}
     for size in GROUP_SIZES:
         drawn = [rows[attribution.draw_groups(len(rows), size, rng)] for rows in own.values() if len(rows) >= size]
         if len(drawn) < 2:
             break
         groups = np.concatenate(drawn)
+        starts = np.arange(0, groups.size + 1, size)
+        members = scipy.sparse.csr_array((np.ones(groups.size), groups.ravel(), starts), (len(groups), len(scores_NA)))
         observed, *null = (
-            float((scores_NA[order][groups].sum(axis=1).argmax(axis=1) == test.authors_N[groups[:, 0]]).mean())
+            float(((members @ scores_NA[order]).argmax(axis=1) == test.authors_N[groups[:, 0]]).mean())
             for order in [np.arange(len(scores_NA)), *shuffles]
         )
         result["attribution"][str(size)] = observed

@@ -12,11 +12,14 @@ from capo_jax import pages
 def verdict(analysis: dict[str, Any]) -> str:
     accuracy, p_value = analysis["attribution"]["raw"], analysis["p_value"]["raw"]["1"]
     size = "20" if "20" in accuracy else list(accuracy)[-1]
+    count = len(analysis["annotators"])
     opening = "The annotators can be told apart" if p_value <= 0.05 else "There is no detectable annotator signal"
     return (
         f"{opening} in their explanations: one explanation names its author {accuracy['1']:.0%} of the time, and "
         f"the mean of {size} does so {accuracy[size]:.0%} of the time. Chance is {analysis['chance']:.0%} "
         f"(permutation test of single explanations, p = {p_value:.3f})."
+        + f" These are the {count} who wrote most, of {analysis['crowd']:,}."
+        * (count < analysis["crowd"])
     )
 
 
@@ -96,7 +99,9 @@ def _labels(analysis: dict[str, Any]) -> Figure:
     grid.set(
         title="Cohen's kappa", xticks=range(len(names)), yticks=range(len(names)), xticklabels=names, yticklabels=names
     )
-    for (row, column), kappa in np.ndenumerate(analysis["kappa"]):
+    is_legible = len(names) <= 10
+    grid.tick_params(axis="x", labelrotation=0 if is_legible else 90)
+    for (row, column), kappa in np.ndenumerate(analysis["kappa"]) if is_legible else ():
         grid.text(column, row, f"{kappa:.2f}", ha="center", va="center", color="white" if kappa > 0.6 else "black")
     pages.add_legend(figure)
     return figure

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from capo_jax import seeds, storage
-from capo_jax.console import log
 from capo_jax.data.files.formats import sheets, text
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.judges import judging
@@ -71,7 +70,8 @@ def read_sheet(path: pathlib.Path, ids: Collection[str], letters: Collection[str
     def is_header(cells: Iterable[str]) -> bool:
         return {"id", "writer"} <= {cell.strip().lower() for cell in cells}
 
-    table = sheets.read_delimited(text.read_text(path, "", log.warning), path, is_header)
+    # Only ids and letters are read, and they are the same in every code page.
+    table = sheets.read_delimited(text.read_text(path, errors="replace"), path, is_header)
     columns = {name.lower(): cells for name, cells in table.columns.items()}
     if not is_header(columns):
         raise CapoError(f"{path} has no header with the columns id and writer. Save the sheet as CSV.")

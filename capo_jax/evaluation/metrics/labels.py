@@ -71,7 +71,11 @@ def soft_distance(task: Task, predicted: np.ndarray, gold: np.ndarray) -> float:
 
 
 def first_votes(items: Sequence[Item], annotators: Sequence[str]) -> Votes:
-    return {name: {item.id: item.by(name)[0].label for item in items if item.by(name)} for name in annotators}
+    votes: dict[str, dict[str, str]] = {name: {} for name in annotators}
+    for item in items:
+        for annotation in (own for own in item.annotations if own.annotator in votes):
+            votes[annotation.annotator].setdefault(item.id, annotation.label)
+    return votes
 
 
 def kappa_matrix(votes: Votes) -> np.ndarray:

@@ -34,7 +34,7 @@ def test_each_column_is_taken_for_what_it_is(tmp_path, capsys):
         for name, gender, label in ["Afx", "Bmy", "Cfx"]
     ]
     path = write(tmp_path / "a.csv", header, rows)
-    found = corpus(path)
+    found = corpus(path, input_columns=("Headline", "Body {x}"))
     assert [role.partition(":")[0] for role in found.notes["columns"][str(path)].values()] == [
         *("ignored", "item", "input", "input", "annotator", "annotator trait", "label"),
         *("ignored", "ignored", "ignored", "round"),
@@ -43,7 +43,7 @@ def test_each_column_is_taken_for_what_it_is(tmp_path, capsys):
     assert found.task.prompt({"Headline": "{Body (x)}", "Body (x)": "b"}).endswith(
         "Headline: {Body (x)}\nBody (x): b\n"
     )
-    assert cli.main(["data", "check", str(path)]) == 0
+    assert cli.main(["data", "check", str(path), "--config.data.input_columns=Headline"]) == 0
     assert "annotator trait" in capsys.readouterr().out
 
 
@@ -101,13 +101,13 @@ TOP = "id,text,annotator,label,split\n"
     ("name", "content", "options", "message"),
     [
         ("a.csv", f"Title\n{TOP}1,a,A,x,train\n1,b,B,x,train", {}, "row 4: item '1' has two texts"),
-        ("a.csv", "id,story,rater,label\n1,a,A,x\n1,b,B,x", {}, "row 3: item '1' has two texts"),
+        ("a.csv", "id,story,rater,label\n1,a,A,x\n1,b,B,x", {"input_columns": ("story",)}, "row 3: item '1' has two"),
         ("a.csv", f"{TOP}1,a,A,x,train\n1,a,B,z,train", {"labels": ("x", "y")}, "row 3: the label 'z' is not in"),
         ("a.csv", f"{TOP}1,a,A,x,holdout", {}, "row 2: the split 'holdout'"),
         ("a.csv", f"{TOP}1,a,A,x,train\n2,b,A,x,", {}, "row 3: no split"),
         ("a.csv", f"{TOP}1,a, b,A,x,train", {}, "row 2: 6 cells under a header of 5"),
         ("a.csv", f'{TOP}1,a,A,x,train\n2,"b,A,x,train\n3,c,A,x,train', {}, "row 3: a quoted cell is not closed"),
-        ("a.csv", "id,text,who,label\n1,a,A,x", {}, "no annotator column among 'id', .* data.annotator_column"),
+        ("a.csv", "id,text,who,label\n1,a,A,x", {}, "no annotator column. Name it with data.annotator_column"),
         ("a.csv", "id,text,rater,label,rating\n1,a,A,x,1", {}, "'label' and 'rating' could each be the label"),
         ("a.csv", "id,text,text,rater,label\n1,a,b,A,x", {}, "two columns called 'text'"),
         ("a.csv", "id,rater,label\n1,A,x", {}, "no column holds the items' text"),

@@ -7,7 +7,7 @@ import pytest
 
 from capo_jax import cli
 from capo_jax.errors import CapoError
-from tests.data.files.writers import HEADER, PEOPLE, STUDY, TEXTS, corpus, found_in, read, write
+from tests.data.files.writers import HEADER, PEOPLE, STUDY, TEXTS, corpus, found_in, pasted, read, write
 
 LONG = ["text", "annotator", "label", "explanation"]
 
@@ -18,58 +18,64 @@ def with_column(path, name, cell, items=16):
         for i in range(items)
         for j, who in enumerate(PEOPLE)
     ]
-    return corpus(write(path, [*HEADER[:4], name], rows))
+    return write(path, [*HEADER[:4], name], rows)
 
 
 @pytest.mark.parametrize(
-    ("name", "cell", "reason"),
+    ("name", "cell", "is_named"),
     [
-        ("shares", lambda i, j: f"[0.{i}, 0.33]", "lists of numbers, or times"),
-        ("posted", lambda i, j: f"Mon Jan {i + 1:02} 10:00:00 PST 2024", "lists of numbers, or times"),
-        ("crowd", lambda i, j: str(["e", "n", "ec"[i % 2]]), "looks like votes"),
-        ("crowd", lambda i, j: str({"e": i, "n": 3}), "looks like votes"),
-        ("crowd", lambda i, j: f"pos,pos,{['neg', 'pos'][i % 3 > 0]}", "looks like votes"),
-        ("causes", lambda i, j: ["vague", "vague,irony", "irony"][i % 3], "looks like tags"),
-        ("oldLabels", lambda i, j: f"kind {i}", "looks like a label"),
-        ("ground_truth", lambda i, j: f"kind {i}", "looks like a label"),
-        ("key", lambda i, j: ["QUIET", "ROUGH"][i % 2], "gives the label away"),
-        ("generator_name", lambda i, j: f"model-{i % 7}", "looks like the text's origin or a prediction"),
-        ("about", lambda i, j: "Read the forecast, and judge it", "the same sentence for every item"),
-        ("instructions", lambda i, j: f"Read part {i}", "looks like instructions"),
-        ("notes", lambda i, j: f"We argued over {i}", "looks like remarks"),
-        ("aside", lambda i, j: f"I am unsure of {i}" * (i % 3 == j), "looks like remarks"),
-        ("first_rationale", lambda i, j: f"Because of {i}", "looks like an explanation"),
+        ("shares", lambda i, j: f"[0.{i}, 0.33]", False),
+        ("posted", lambda i, j: f"Mon Jan {i + 1:02} 10:00:00 PST 2024", False),
+        ("crowd", lambda i, j: str(["e", "n", "ec"[i % 2]]), False),
+        ("crowd", lambda i, j: str({"e": i, "n": 3}), False),
+        ("crowd", lambda i, j: f"pos,pos,{['neg', 'pos'][i % 3 > 0]}", True),
+        ("causes", lambda i, j: ["vague", "vague,irony", "irony"][i % 3], True),
+        ("ground_truth", lambda i, j: f"kind {i}", True),
+        ("key", lambda i, j: ["QUIET", "ROUGH"][i % 2], True),
+        ("generator_name", lambda i, j: f"model-{i % 7}", True),
+        ("about", lambda i, j: "Read the forecast, and judge it", True),
+        ("aside", lambda i, j: f"I am unsure of {i}" * (i % 5 == j == 1), True),
+        ("kind", lambda i, j: ["near", "far"][(i + j) % 2], True),
     ],
 )
-def test_a_column_that_could_give_the_label_away_is_left_out_and_named(name, cell, reason, tmp_path):
-    found = with_column(tmp_path / "a.csv", name, cell)
+def test_a_column_that_nothing_declares_stays_out_of_the_prompt(name, cell, is_named, tmp_path):
+    found = corpus(with_column(tmp_path / "a.csv", name, cell))
     assert found.task.input_names == list(found.splits["train"][0].inputs) == ["text"]
-    assert found.notes["columns"][str(tmp_path / "a.csv")][name] == f"ignored: {reason}"
-    assert f"{name!r} ({reason})" in "".join(found.notes["warnings"])
+    assert (f"Left out of the prompt: {name!r}" in "".join(found.notes["warnings"])) == is_named
 
 
 @pytest.mark.parametrize(
-    ("name", "cell"),
+    ("name", "cell", "keys"),
     [
-        ("target", lambda i, j: ["Sailors", "Farmers", "May"][i % 3]),
-        ("target", lambda i, j: "Sailors"),
-        ("model_response", lambda i, j: f"It will be {i} degrees, or so: take a coat"),
-        ("headline", lambda i, j: f"Storm {i}" * (j == 0)),
-        ("comment_text", lambda i, j: f"What a storm {i} was"),
+        ("model_response", lambda i, j: f"It will be {i} degrees", {"input_columns": ("text", "model_response")}),
+        ("head, line", lambda i, j: f"A storm at {i}" * (j == 0), {"input_columns": ("text", "head, line")}),
+        ("$(word)", lambda i, j: "abcdefghijklmnop"[i] * 3, {"input_columns": ("text", "$(word)")}),
+        ("notes", lambda i, j: f"We argued over {i}", {"input_columns": ("text",)}),
+        ("why", lambda i, j: f"It is {i} or {j}", {"explanation_column": "why"}),
+        ("part", lambda i, j: ["train", "Test"][i % 2], {"split_column": "part"}),
     ],
 )
-def test_a_second_input_stays(name, cell, tmp_path):
-    assert with_column(tmp_path / "a.csv", name, cell).task.input_names == ["text", name]
+def test_a_column_that_could_have_a_role_is_asked_about(name, cell, keys, tmp_path):
+    path = with_column(tmp_path / "a.csv", name, cell)
+    assert pasted(path) == keys
+    assert corpus(path, **keys).task.input_names == list(keys.get("input_columns", ["text"]))
+    declined = corpus(path, input_columns=("text",), explanation_column="none", split_column="none")
+    assert (declined.notes["split"], {row[-1] for row in found_in(declined)}) == ("seeded", {""})
 
 
-def test_inputs_are_judged_over_all_files_and_can_be_named(tmp_path):
-    for split, topic in ("train", "sea"), ("dev", "land"):
-        write(tmp_path / f"{split}.csv", [*LONG, "topic", "notes"], [[*row, topic, row[0][4:]] for row in STUDY])
-    assert corpus(tmp_path, input_columns=("notes", "text")).task.input_names == ["notes", "text"]
-    for split, topic in ("train", "sea"), ("dev", "land"):
-        rows = [[TEXTS.index(row[0]), *row, topic] for row in STUDY]
-        write(tmp_path / f"{split}.csv", ["id", "notes", *LONG[1:], "topic"], rows)
-    assert sorted(corpus(tmp_path).task.input_names) == ["notes", "topic"]
+def test_without_ids_a_column_that_tells_one_texts_items_apart_is_asked_about(tmp_path):
+    rows = [[*row, aim] for row in STUDY for aim in ("sailors", "farmers")]
+    path = write(tmp_path / "a.csv", [*LONG, "aim"], rows)
+    assert pasted(path) == {"input_columns": ("text", "aim")}
+
+
+def test_an_answer_with_an_inputs_name_never_enters_the_prompt(tmp_path):
+    path = write(tmp_path / "a.csv", [*LONG, "reply"], [[*row, row[2][0]] for row in STUDY])
+    assert pasted(path, "'reply' has an input's name, but differs") == {"input_columns": ("text",)}
+
+
+def test_the_only_text_left_is_the_input_whatever_its_name(tmp_path):
+    assert found_in(corpus(write(tmp_path / "a.csv", ["notes", *LONG[1:]], STUDY))) == STUDY
 
 
 def test_the_check_shows_a_whole_prompt_and_response(tmp_path, capsys):
@@ -85,39 +91,66 @@ def test_an_items_gold_label_does_not_replace_its_annotations(tmp_path):
     assert found_in(corpus(tmp_path / "a.jsonl")) == [("fog again", "A", "x", ""), ("fog again", "B", "y", "")]
 
 
+@pytest.mark.parametrize("header", [["who", "story", "story_rated_label"], ["who", "text", "mood_label"]])
+def test_a_long_table_is_not_taken_for_a_wide_one(header, tmp_path):
+    path = write(tmp_path / "a.csv", header, [[who, text, label] for text, who, label, _ in STUDY])
+    assert found_in(corpus(path, **pasted(path))) == [(*row[:3], "") for row in STUDY]
+
+
 @pytest.mark.parametrize(
     ("header", "rows", "message"),
     [
-        (["who", "story", "story_rated_label"], [[w, t, x] for t, w, x, _ in STUDY], "named after the column 'story'"),
-        (["who", "text", "mood_label"], [[w, t, x] for t, w, x, _ in STUDY], "items are on several rows"),
         (["text", "mood_label", "area_label"], [["a b", "x", "sea"], ["c d", "y", "land"]], "no label in common"),
         (["text", "label_x", "label_y"], [[f"a {i}", i % 2, 1 - i % 2] for i in range(8)], "marks just one"),
+        (["text", "reply", "text_label", "reply_label"], [["a b c", "d e f", "x", "x"]], "named after the texts"),
     ],
 )
 def test_no_annotators_are_made_of_column_names(header, rows, message, tmp_path):
     path = write(tmp_path / "a.csv", header, rows)
-    with pytest.raises(CapoError, match=f"{message}.*data.annotator_column, data.label_column.*label_column=label"):
+    with pytest.raises(CapoError, match=f"{message}.*label_column=label"):
         corpus(path)
-    assert len(read(path, label_column="label")) >= len(rows)
+    assert len(read(path, label_column="label")) == 2 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([[text, who, who] for text, who, *_ in STUDY], "the labels are the annotators' names"),
+        ([[f"{text} {who}", who, label] for text, who, label, _ in STUDY], "no item has two annotators"),
+        ([[text, "human", label] for text, _, label, _ in STUDY], "no item has two annotators"),
+        ([["Fog.", "A", '{"mood": "calm"}']], "row 2: the label .* holds JSON or a line break"),
+        ([["Fog.", "A", "calm\ntense"]], "row 2: the label .* holds JSON or a line break"),
+        ([["Fog.", "A\nB", "calm"]], "row 2: the name .* holds JSON or a line break"),
+        ([["Fog.", '{"id": 1}', "calm"]], "row 2: the name .* holds JSON or a line break"),
+        ([["Fog.", who, label] for who, label in zip("ABC", ["1", "2", "1,2"], strict=True)], "one number or two"),
+        ([["Fog.", "aB", "x"], ["Fog.", "Ab", "y"]], "'aB' and 'Ab' both labelled item"),
+    ],
+)
+def test_a_reading_that_makes_no_sense_is_refused(rows, message, tmp_path):
+    with pytest.raises(CapoError, match=message):
+        corpus(write(tmp_path / "a.csv", LONG[:3], rows))
 
 
 @pytest.mark.parametrize(
     ("header", "rows", "role"),
     [
         (["label", "rater", "answer"], [["x", "A", "x"], ["x", "B", "y"], ["y", "A", "y"]], "label"),
-        (["label", "annotator", "worker_id"], [["x", "human", "A"], ["y", "human", "B"], ["y", "human", "C"]], "annot"),
+        (
+            ["label", "annotator", "worker_id"],
+            [["x", "human", "A"], ["y", "human", "B"], ["y", "human", "C"]],
+            "annotator",
+        ),
     ],
 )
 def test_a_usual_name_on_the_wrong_column_is_doubted(header, rows, role, tmp_path):
     path = write(tmp_path / "a.csv", ["id", "text", *header], [[n // 2, f"t{n // 2}", *r] for n, r in enumerate(rows)])
-    with pytest.raises(CapoError, match=f"{header[2]!r} could each be the {role}"):
-        corpus(path)
+    assert pasted(path, f"could each be the {role}") == {f"{role}_column": header[2]}
 
 
 def test_files_are_annotators_only_if_they_share_items(tmp_path):
     for name, text in ("batch1", "Fog."), ("batch2", "Hail."):
         write(tmp_path / f"{name}.csv", ["text", "label"], [[text, "x"]])
-    with pytest.raises(CapoError, match=r"share no item.*annotator_column=file"):
+    with pytest.raises(CapoError, match=r"no item has two annotators.*annotator_column=file"):
         corpus(tmp_path)
     assert [row[1] for row in found_in(corpus(tmp_path, annotator_column="file"))] == ["batch1", "batch2"]
 
@@ -125,15 +158,14 @@ def test_files_are_annotators_only_if_they_share_items(tmp_path):
 def test_files_that_all_say_annotator_1_get_the_setting_that_parts_them(tmp_path):
     for person in PEOPLE:
         write(tmp_path / f"{person}.csv", LONG, [[text, 1, *rest] for text, who, *rest in STUDY if who == person])
-    assert "data.annotator_column=file" in corpus(tmp_path).notes["warnings"][0]
+    assert pasted(tmp_path) == {"annotator_column": "file"}
     assert found_in(corpus(tmp_path, annotator_column="file")) == STUDY
 
 
 def test_ids_that_each_annotator_numbers_afresh(tmp_path):
     rows = [[(TEXTS.index(row[0]) + PEOPLE.index(row[1])) % 4, *row] for row in STUDY]
     path = write(tmp_path / "a.csv", ["id", *LONG], rows)
-    with pytest.raises(CapoError, match=r"data\.item_column=inputs"):
-        corpus(path)
+    assert pasted(path) == {"item_column": "inputs"}
     assert [len({row[0] for row in read(path, item_column=name)}) for name in ("inputs", "text")] == [4, 4]
 
 
@@ -182,14 +214,25 @@ def test_a_name_in_two_normal_forms_is_one_annotator(tmp_path):
     rows = [[unicodedata.normalize(form, cell) for cell in ("Café.", "Zoë", form)] for form in ("NFD", "NFC")]
     found = corpus(write(tmp_path / "a.csv", LONG[:3], rows))
     assert (found.annotators, len(found.splits["train"])) == (("Zoë",), 1)
-    assert "accents are characters of their own" in found.notes["warnings"][0]
     rows = [[one, "Fog.", one, "x"] for one in ("1", "\N{FULLWIDTH DIGIT ONE}")]
     assert {tuple(row[:3]) for row in read(write(tmp_path / "a.csv", HEADER[:4], rows))} == {("1", "Fog.", "1")}
 
 
-def test_names_that_are_nearly_the_same_are_shown(tmp_path):
-    path = write(tmp_path / "a.csv", LONG[:3], [["Fog.", who, "x"] for who in ("Al", "al", "7", "7.0", "70")])
-    assert corpus(path).notes["warnings"][0].endswith("different people: '7' and '7.0'; 'Al' and 'al'.")
+def test_names_that_differ_in_case_or_as_numbers_are_one_person(tmp_path):
+    rows = [["Fog.", "Al", "x"], ["Fog.", "7.0", "x"], ["Hail.", "al", "x"], ["Hail.", "7", "x"], ["Hail.", "70", "x"]]
+    assert [row[1] for row in found_in(corpus(write(tmp_path / "a.csv", LONG[:3], rows)))] == [
+        "7",
+        "Al",
+        "7",
+        "70",
+        "Al",
+    ]
+
+
+def test_a_files_unicode_form_changes_neither_its_split_nor_its_text(tmp_path):
+    rows = [[f"Le café numéro {i}", who, "été"] for i in range(40) for who in ("Zoë", "Al")]
+    apart = [[unicodedata.normalize("NFD", cell) for cell in row] for row in rows]
+    assert read(write(tmp_path / "a.csv", LONG[:3], apart)) == read(write(tmp_path / "b.csv", LONG[:3], rows))
 
 
 @pytest.mark.parametrize(
@@ -201,11 +244,16 @@ def test_names_that_are_nearly_the_same_are_shown(tmp_path):
         ("gbk", "中午有雾"),
     ],
 )
-def test_another_code_page_is_never_read_in_silence(encoding, text, tmp_path):
+def test_another_code_page_is_refused_with_a_sample_in_each(encoding, text, tmp_path):
     path = write(tmp_path / "a.csv", LONG[:3], [[text, "A", "x"]], encoding=encoding)
     assert read(path, encoding=encoding)[0][1] == text
-    (said,) = corpus(path).notes["warnings"]
-    assert "read as cp1252" in said and text.encode(encoding).decode("cp1252")[:4] in said and "data.encoding" in said
+    with pytest.raises(CapoError, match=f"(?s)line 2: not valid Unicode.*data.encoding.*{encoding}: '[^']*{text}"):
+        corpus(path)
+
+
+def test_what_excel_saves_in_western_europe_is_read_by_the_pasted_command(tmp_path):
+    path = write(tmp_path / "it's a.csv", LONG[:3], [["The café was “shut”", "A", "x"]], encoding="cp1252")
+    assert read(path, **pasted(path))[0][1] == "The café was “shut”"
 
 
 def test_an_unknown_encoding_is_refused(tmp_path):

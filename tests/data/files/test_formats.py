@@ -38,11 +38,12 @@ def random_rows(seed):
         return " ".join(rng.choices(WORDS, k=rng.randint(1, 4)))
 
     labels = rng.choice([["yes", "no", "NA"], ["-5", "0", "3"]])
+    people = ["01", "Ann 2", "None", "Zoë"]
     return [
-        [f"{item:03}", shown, name, rng.choice(labels), text(), split]
+        [f"{item:03}", f"{shown} {item}", name, rng.choice(labels), text(), split]
         for split in SPLITS
         for item, shown in enumerate(text() for _ in range(rng.randint(1, 5)))
-        for name in sorted(rng.sample(["01", "Ann 2", "None", "Zoë"], rng.randint(1, 4)))
+        for name in sorted(rng.sample(people, rng.randint(1 if item else 2, 4)))
     ]
 
 
@@ -68,7 +69,8 @@ def test_a_file_goes_through_tfds_and_is_read_again_when_it_changes(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize(("separator", "newline"), [(",", "\r\n"), (";", "\n"), ("\t", "\r")])
 def test_encodings_separators_and_line_ends(encoding, separator, newline, tmp_path):
-    assert read(write(tmp_path / "a.csv", HEADER, CLEAN, separator, encoding, newline)) == CLEAN
+    keys = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert read(write(tmp_path / "a.csv", HEADER, CLEAN, separator, encoding, newline), **keys) == CLEAN
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])

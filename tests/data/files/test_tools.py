@@ -5,7 +5,7 @@ import json
 import pytest
 
 from capo_jax.errors import CapoError
-from tests.data.files.writers import PEOPLE, STUDY, TEXTS, corpus, found_in, write
+from tests.data.files.writers import PEOPLE, STUDY, TEXTS, corpus, found_in, pasted, write
 
 BY_TEXT = {text: [row[1:] for row in STUDY if row[0] == text] for text in TEXTS}
 
@@ -227,9 +227,17 @@ EXPORTS = {
 }
 
 
+KEYS_NEEDED = {
+    "Label Studio with a task for each annotator": {"item_column": "inputs"},
+    "one-hot": {"labels": ("calm", "tense")},
+}
+
+
 @pytest.mark.parametrize("export", EXPORTS)
-def test_each_export_gives_the_study_with_no_settings(export, tmp_path):
-    found = corpus(EXPORTS[export](tmp_path))
+def test_each_export_gives_the_study(export, tmp_path):
+    path, keys = EXPORTS[export](tmp_path), KEYS_NEEDED.get(export, {})
+    assert not keys or pasted(path) == keys
+    found = corpus(path, **keys)
     assert found_in(found) == STUDY
     assert sum(map(len, found.splits.values())) == len(TEXTS)
 
@@ -241,8 +249,7 @@ def test_withdrawn_work_is_counted(tmp_path):
 
 def test_the_tools_own_names_work_as_settings(tmp_path):
     path = mturk(tmp_path, lambda label, why: {"Answer.mood": label, "Answer.wind": "yes", "Answer.because": why})
-    with pytest.raises(CapoError, match=r"'Answer.mood' and 'Answer.wind' could each be the label. Set data.label_col"):
-        corpus(path)
+    assert pasted(path, "'Answer.mood' and 'Answer.wind' could each be the label") == {"label_column": "Answer.mood"}
     assert corpus(path, label_column="Answer.mood").task.template == "Text: {text}"
     found = corpus(path, label_column="Answer.mood", item_column="HITId", input_columns=("Input.text",))
     assert (found_in(found), found.task.input_names) == (STUDY, ["Input.text"])
@@ -278,7 +285,8 @@ def test_numbered_annotators_with_fields_of_their_own(tmp_path):
     ]
     renamed = [(text, f"rater_{PEOPLE.index(who)}", *rest) for text, who, *rest in STUDY]
     path = save(tmp_path / "a.json", records)
-    assert found_in(corpus(path)) == found_in(corpus(path, label_column="guess", explanation_column="note")) == renamed
+    assert pasted(path) == {"label_column": "guess", "explanation_column": "note"}
+    assert found_in(corpus(path, **pasted(path))) == renamed
 
 
 def test_a_broken_record_is_named(tmp_path):

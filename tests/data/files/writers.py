@@ -2,14 +2,18 @@
 
 import csv
 import json
+import shlex
 
 import openpyxl
 import pyarrow
 import pyarrow.parquet
+import pytest
 
 from capo_jax.data.corpus import SPLITS
 from capo_jax.data.files import reading
 from capo_jax.data.files.options import ReadOptions
+from capo_jax.errors import CapoError
+from capo_jax.settings.config import parse_override
 
 HEADER = ["item", "text", "annotator", "label", "explanation", "split"]
 CLEAN = [
@@ -58,6 +62,16 @@ def corpus(path, **options):
     """Read as `load_corpus` reads, but not through TFDS and its cache."""
     options = ReadOptions(**options)
     return reading.collect(reading.find_files(str(path), options), options).corpus(str(path))
+
+
+def pasted(path, cause="", **options):
+    """The keys of the command that ends the file's refusal, as a shell and the command line would take them."""
+    with pytest.raises(CapoError, match=cause) as raised:
+        corpus(path, **options)
+    words = shlex.split(str(raised.value).splitlines()[-1])
+    assert words[:4] == ["capo", "data", "check", str(path)], raised.value
+    flags = (word.removeprefix("--config.").split("=", 1) for word in words[4:])
+    return {key.removeprefix("data."): parse_override(key, text) for key, text in flags}
 
 
 def as_rows(found):

@@ -9,14 +9,17 @@ from etils import epath
 
 from capo_jax.data.files.formats import text
 from capo_jax.data.files.formats.tables import Table, as_text, check_width
-from capo_jax.data.files.names import usual, words
+from capo_jax.data.files.names import is_usual_input, normal, usual, words
+from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError
 
 Numbered = Iterable[tuple[int, Any]]
 Tabulate = Callable[[str, Numbered, str], Table]  # From a name, records, and what their numbers count.
 
 _BY_ANNOTATOR = ("annotations", "annotators", "raters", "workers", "coders")
-_WRAPPERS = ("inputs", "input", "text", "data", *_BY_ANNOTATOR)  # Their keys are columns by their own names.
+_OF_INPUTS = ("inputs", "input", "text")
+_WRAPPERS = ("data", *_BY_ANNOTATOR)  # Their keys are columns by their own names.
+_TURNS = (("role", "content"), ("from", "value"))
 
 
 def json_lines(content: str, path: epath.Path) -> Iterator[tuple[int, Any]]:
@@ -26,12 +29,17 @@ def json_lines(content: str, path: epath.Path) -> Iterator[tuple[int, Any]]:
 
 
 def tables_of_json(value: Any, path: epath.Path, read: Tabulate) -> list[Table]:
-    """Of a list of records, an object of such lists (as by split), or an object of records by id."""
+    """Of a list of records, or an object of such lists (as by split), of records by id, or of columns."""
     if isinstance(value, list):
         return [read(str(path), _handed_over(value), "record")]
     if not isinstance(value, dict) or not value:
         raise CapoError(f"{path}: expected a list of annotations, or of items with their annotations.")
+    if all(isinstance(each, list) and not _holds_records(each) for each in value.values()):
+        value = {key: dict(enumerate(each)) for key, each in value.items()}
     if all(isinstance(each, dict) for each in value.values()):
+        if usual(value, "label") or any(map(is_usual_input, value)):  # As pandas writes a table.
+            rows = dict.fromkeys(row for each in value.values() for row in each)
+            return [read(str(path), _handed_over([{k: v.get(row) for k, v in value.items()} for row in rows]), "row")]
         return [read(str(path), _handed_over([{"id": key} | each for key, each in value.items()]), "record")]
     lists = {key: each for key, each in value.items() if _holds_records(each)}
     if not lists:
@@ -57,20 +65,19 @@ def read_parquet(path: epath.Path, read: Tabulate) -> Table:
         raise CapoError(f"{path} is not a whole Parquet file: {str(error).splitlines()[0]}") from error
 
 
-def table_of(name: str, records: Numbered, unit: str) -> Table:
-    """A nested object gives columns such as "Ann1.label", and a list of objects gives a row for each."""
-    nested: set[str] = set()
+def table_of(name: str, records: Numbered, unit: str, options: ReadOptions) -> Table:
+    """A nested object gives columns such as "Ann1.label", and a list of annotations gives a row for each."""
+    flattener = _Flattener(options)
 
     def rows() -> Iterator[tuple[int, dict[str, str]]]:
         for number, record in records:
             if not isinstance(record, dict):
                 raise CapoError(f"{name}, {unit} {number}: expected an object, found {as_text(record)[:40]!r}.")
-            for flat in _flatten(record, "", f"{name}, {unit} {number}", 1, nested):
+            for flat in flattener.rows(record, "", f"{name}, {unit} {number}"):
                 yield number, flat
 
     table = tabulate(name, rows(), unit)
-    table.nested = nested & table.columns.keys()
-    table.answers = set(table.nested)
+    table.inputs = flattener.inputs
     return table
 
 
@@ -87,64 +94,75 @@ def tabulate(name: str, flat_records: Iterable[tuple[int, dict[str, str]]], unit
     return Table.of_rows(name, list(slots), (row for _, row in _handed_over(rows)), unit)
 
 
-def _flatten(record: Mapping[str, Any], prefix: str, place: str, depth: int, nested: set[str]) -> list[dict[str, str]]:
-    """Adds to `nested` the columns that come from a list of annotations."""
-    if depth > text.MAX_NESTING:
-        raise text.too_deep(place)
-    own: dict[str, str] = {}
-    rows: list[dict[str, str]] = [{}]
-    answered: set[str] = set()
-    for key, value in _zipped(record, place).items():
-        if not isinstance(value, dict | list):
-            own[prefix + key] = as_text(value)
-            continue
-        if key in _BY_ANNOTATOR and isinstance(value, dict) and not usual(value, "label"):
-            value = [{"annotator": k} | (v if isinstance(v, dict) else {"label": v}) for k, v in value.items()]
-        if isinstance(value, dict):
-            parts = _flatten(value, prefix if key in _WRAPPERS else f"{prefix}{key}.", place, depth + 1, nested)
-        elif _holds_records(value):
-            parts = [row for each in value for row in _flatten(each, prefix, place, depth + 1, nested)]
-            if _annotator_key(tuple(value[0])):
-                answered.update(*parts)
-        elif key.casefold() in ("label", "labels"):
-            parts = [{prefix + key: joined(key, each, place, depth + 1)} for each in value] or [{}]
-        else:
-            parts = [{prefix + key: joined(key, value, place, depth + 1)}]
-        if len(parts) > 1 and len(rows) > 1:
-            raise CapoError(f"{place}: two lists, of which {key!r} is the second. Only one can hold the annotations.")
-        rows = [part | row for row in rows for part in parts]
-    if answered:  # The item's own label or annotator must not replace those of its annotations.
-        for key in answered & own.keys():
-            if any(usual([key], role) for role in ("annotator", "label", "explanation")):
+class _Flattener:
+    """`inputs` gathers the columns that are conversations, or that stand in an object such as "inputs"."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.inputs: set[str] = set()
+        self._named = set(map(normal, options.input_columns))
+        self._keys = functools.lru_cache(maxsize=256)(options.columns)
+
+    def rows(self, record: Mapping[str, Any], prefix: str, place: str, depth: int = 1) -> list[dict[str, str]]:
+        if depth > text.MAX_NESTING:
+            raise text.too_deep(place)
+        own: dict[str, str] = {}
+        rows: list[dict[str, str]] = [{}]
+        for key, value in record.items():
+            if key in (*_BY_ANNOTATOR, "labels") and isinstance(value, dict) and not self._keys(tuple(value), "label"):
+                value = [{"annotator": k} | (v if isinstance(v, dict) else {"label": v}) for k, v in value.items()]
+            if isinstance(value, dict) and key in _OF_INPUTS and not prefix:
+                parts = [self._as_inputs(value, record, place)]
+            elif isinstance(value, dict):
+                parts = self.rows(value, prefix if key in _WRAPPERS else f"{prefix}{key}.", place, depth + 1)
+            elif _holds_records(value) and (key in _BY_ANNOTATOR or self._are_annotations(value, record, depth)):
+                parts = [row for each in value for row in self.rows(each, prefix, place, depth + 1)]
+            else:
+                own[prefix + key] = self._cell(prefix + key, value, place)
+                continue
+            if len(parts) > 1 and len(rows) > 1:
+                raise CapoError(f"{place}: two lists of annotations, of which {key!r} is the second. Keep one.")
+            rows = [part | row for row in rows for part in parts or [{}]]
+        # The item's own label must not replace its annotations', nor an annotation's "id" its item's.
+        for key in own.keys() & rows[0].keys():
+            if any(self._keys((key,), role) for role in ("annotator", "label", "explanation")):
                 own[f"item.{key}"] = own.pop(key)
-        nested |= answered - own.keys()
-    # An annotation's own "id" must not replace its item's. An input that shares a name with a column is kept.
-    if isinstance(inputs := record.get("inputs"), dict):
-        own |= {f"inputs.{key}": as_text(value) for key, value in inputs.items() if key in own}
-    return [row | own for row in rows]
+        return [row | own for row in rows]
 
+    def _are_annotations(self, records: list[Any], parent: Mapping[str, Any], depth: int) -> bool:
+        """They name annotators, or hold the labels that their parent lacks, or hold such lists."""
+        first = records[0]
+        if self._keys(tuple(first), "label") and self._keys(tuple(first), "annotator"):
+            return True
+        if self._keys(tuple(first), "annotator"):
+            return not self._keys(tuple(parent), "annotator")
+        if self._keys(tuple(first), "label"):
+            return bool(self._keys(tuple(parent), "annotator")) and not self._keys(tuple(parent), "label")
+        inner = (each for each in first.values() if _holds_records(each) and depth < text.MAX_NESTING)
+        return any(self._are_annotations(each, first, depth + 1) for each in inner)
 
-@functools.lru_cache(maxsize=256)
-def _annotator_key(keys: tuple[str, ...]) -> list[str]:
-    return usual(keys, "annotator")
+    def _as_inputs(self, given: Mapping[str, Any], record: Mapping[str, Any], place: str) -> dict[str, str]:
+        """One that shares a name with a column is kept."""
+        found = {f"inputs.{k}" if k in record and record[k] is not given else k: v for k, v in given.items()}
+        self.inputs.update(found)
+        return {key: joined(key, value, place) for key, value in found.items()}
+
+    def _cell(self, name: str, value: Any, place: str) -> str:
+        if not isinstance(value, list):
+            return as_text(value)
+        if _turns(value):
+            self.inputs.add(name)
+        whole = joined(name, value, place)
+        is_text = name in self.inputs or is_usual_input(name) or _is_tokens(name) or normal(name) in self._named
+        return whole if is_text or not value else text.as_cell(value)
 
 
 def _is_tokens(key: str) -> bool:
     return words(key)[-1] in ("tokens", "words")
 
 
-def _zipped(record: Mapping[str, Any], place: str) -> Mapping[str, Any]:
-    """Lists side by side, of annotators and of their labels, become one list of annotations."""
-    lists = {key: value for key, value in record.items() if isinstance(value, list) and not _holds_records(value)}
-    if not (lists and usual(lists, "annotator") and (labels := usual(lists, "label"))):
-        return record
-    count = len(lists[usual(lists, "annotator")[0]])
-    if len(lists[labels[0]]) != count:
-        raise CapoError(f"{place}: {count} annotators but {len(lists[labels[0]])} labels.")
-    lists = {key: value for key, value in lists.items() if len(value) == count and not _is_tokens(key)}
-    keys = ["label" if key == "annotations" else key for key in lists]
-    annotations = [dict(zip(keys, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return {key: value for key, value in record.items() if key not in lists} | {"annotations": annotations}
+def _turns(value: Any) -> tuple[str, ...]:
+    """If it is a conversation, the keys of a turn's speaker and of its text."""
+    return next((keys for keys in _TURNS if _holds_records(value) and all({*keys} <= t.keys() for t in value)), ())
 
 
 def joined(key: str, value: Any, place: str, depth: int = 1) -> str:
@@ -153,6 +171,8 @@ def joined(key: str, value: Any, place: str, depth: int = 1) -> str:
         return as_text(value)
     if depth > text.MAX_NESTING:
         raise text.too_deep(place)
+    if keys := _turns(value):
+        return "\n".join(": ".join(joined(key, turn[part], place, depth + 1) for part in keys) for turn in value)
     parts = value.values() if isinstance(value, dict) else value
     return (" " if _is_tokens(key) else "\n").join(joined(key, each, place, depth + 1) for each in parts)
 

@@ -1,19 +1,24 @@
 """A table of text cells, which is what every format is read into."""
 
 import array
+import collections
 import dataclasses
 import datetime
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from capo_jax.data.files.formats.text import MAX_COLUMNS, MAX_FIELD_CHARACTERS
+from capo_jax.data.files.names import composed, spaced
 from capo_jax.errors import CapoError
+
+_COLUMNS_SHOWN, _CHARACTERS_SHOWN = 40, 40
 
 
 @dataclasses.dataclass
 class Table:
-    """Cells are stripped, and rows with nothing in them are left out.
+    """Cells are stripped and in Unicode's usual form, NFC, and rows with nothing in them are left out.
 
     Attributes:
         name: The file, with its sheet if it has several.
@@ -24,7 +29,8 @@ class Table:
         layout: The tool that wrote it, if that is known.
         roles: By role, the column that has it, where the layout says so.
         answers: The columns that annotators filled in, where the layout says so. They are never inputs.
-        nested: Those of `answers` that only stood beside a label in JSON, and so could be inputs after all.
+        mixed: Whether other answers can stand among the data, where only their differing within items tells them.
+        inputs: The columns that the layout declares as inputs.
         ignored: Columns that the layout rules out as inputs, with the reason.
     """
 
@@ -37,7 +43,8 @@ class Table:
     layout: str = ""
     roles: dict[str, str] = dataclasses.field(default_factory=dict)
     answers: set[str] = dataclasses.field(default_factory=set)
-    nested: set[str] = dataclasses.field(default_factory=set)
+    mixed: bool = False
+    inputs: set[str] = dataclasses.field(default_factory=set)
     ignored: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -46,13 +53,15 @@ class Table:
     ) -> Self:
         """`rows` are (number, cells)."""
         check_width(name, len(header))
-        names = [" ".join(title.split()) for title in header]
+        names = list(map(spaced, header))
         columns: list[list[str]] = [[] for _ in names]
         numbers, empty_rows, width = array.array("q"), 0, len(names)
         cleaned: dict[str, str] = {}  # An item's text is on many rows, and is kept once.
         for number, cells in rows:
             if not any(map(str.strip, cells)):
                 empty_rows += 1
+                continue
+            if cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:  # As when files were joined.
                 continue
             if len(cells) != width:
                 if any(map(str.strip, cells[width:])):
@@ -63,12 +72,12 @@ class Table:
                 cells = [*cells[:width], *[""] * (width - len(cells))]
             for column, cell in zip(columns, cells, strict=True):
                 if (text := cleaned.get(cell)) is None:
-                    text = cleaned[cell] = clean(cell, name, unit, number)
+                    text = cleaned[cell] = composed(clean(cell, name, unit, number))
                 column.append(text)
             numbers.append(number)
         titled = [(title, column) for title, column in zip(names, columns, strict=True) if title]
         if len(dict(titled)) < len(titled):
-            twice = next(title for title, _ in titled if names.count(title) > 1)
+            ((twice, _),) = collections.Counter(filter(None, names)).most_common(1)
             raise CapoError(f"{name}: the header has two columns called {twice!r}.")
         return cls(name, dict(titled), numbers, unit, empty_rows=empty_rows)
 
@@ -76,6 +85,13 @@ class Table:
         """Each row after its number."""
         for number, *cells in zip(self.numbers, *self.columns.values(), strict=True):
             yield number, dict(zip(self.columns, cells, strict=True))
+
+    def samples(self) -> str:
+        lines = ["The columns are:"]
+        for name, column in itertools.islice(self.columns.items(), _COLUMNS_SHOWN):
+            some = itertools.islice(filter(None, dict.fromkeys(column)), 2)
+            lines.append(f"  {name[:80]!r}: {', '.join(repr(cell[:_CHARACTERS_SHOWN]) for cell in some) or 'empty'}")
+        return "\n".join(lines + ["  and more"] * (len(self.columns) > _COLUMNS_SHOWN))
 
     def place(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.numbers[row]}"

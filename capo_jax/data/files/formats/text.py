@@ -2,15 +2,16 @@
 
 import ast
 import collections
+import contextlib
 import json
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from etils import epath
 
 from capo_jax import storage
+from capo_jax.data.files.refusals import Unclear
 from capo_jax.errors import CapoError
 
 MAX_FILE_BYTES = 2**30  # Also once a workbook or a Parquet file is unpacked.
@@ -21,6 +22,7 @@ MAX_COLUMNS = 20_000
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[}\]])', re.S)
 _MEMBER = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[-+]?\d[\d.]*+|None|null|nan|true|false""")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_MEMBER.pattern})[\s,]*+)*+\]")
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1256", "gbk", "shift_jis")
 _GAPS = ("None", "null", "nan")
 
 
@@ -47,9 +49,18 @@ def check_size(path: epath.PathLike, size: int) -> None:
         raise CapoError(f"{path} holds {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}. Split it into a folder.")
 
 
-def read_text(path: epath.PathLike, encoding: str, warn: Callable[[str], None]) -> str:
+def read_text(path: epath.PathLike, encoding: str = "", errors: str = "strict") -> str:
     """With every line break as a line feed."""
-    text = storage.read_text(path, encoding, warn)
+    try:
+        text = storage.read_text(path, encoding, errors)
+    except CapoError as error:
+        if not isinstance(cause := error.__cause__, UnicodeDecodeError):
+            raise
+        part = cause.object[max(cause.start - 20, 0) : cause.start + 40]
+        samples = "".join(f"\n  {page}: {part.decode(page, 'replace')!r}" for page in _CODE_PAGES)
+        # Western text has an accent here and there, and other scripts have whole words of such bytes.
+        guess = {} if encoding or re.search(rb"[\x80-\xff]{4}", cause.object) else {"encoding": _CODE_PAGES[0]}
+        raise Unclear(f"{error} Or set data.encoding to the code page that reads rightly:{samples}", **guess) from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise CapoError(f"{path}, line {line}: a NUL character, so this is not a text file.")
@@ -73,7 +84,11 @@ def parse_json(text: str, path: epath.PathLike, first_line: int = 1) -> Any:
 
 
 def listed(cell: str) -> list[str] | None:
-    """The members of a flat list as JSON, Python or NumPy writes it into a cell, or None if it is no list."""
+    """The members of a list as JSON, Python or NumPy writes it into a cell, or None if it is no list."""
+    if not cell.startswith("["):
+        return None
+    with contextlib.suppress(ValueError, RecursionError, _RepeatedKey):
+        return [as_cell(member) for member in _DECODER.decode(cell)]
     if not _LIST.fullmatch(cell):
         return None
     members = _MEMBER.findall(cell)
@@ -81,6 +96,11 @@ def listed(cell: str) -> list[str] | None:
         return [_unquoted(each) if each[0] in "'\"" else "" if each in _GAPS else each for each in members]
     except (ValueError, SyntaxError):
         return None
+
+
+def as_cell(value: Any) -> str:
+    """What `listed` reads back."""
+    return value or "" if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _unquoted(member: str) -> str:

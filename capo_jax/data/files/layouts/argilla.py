@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from capo_jax.data.files.formats.text import listed
-from capo_jax.data.files.layouts.layout import Layout, Record, Row
+from capo_jax.data.files.layouts.layout import Layout, Record, Row, split
 
 _NOT_DATA = re.compile(r"id|_server_id|status|(inserted|updated)_at|.*\.(responses|suggestion)(\.\w+)?")
 _ROLES = {"annotator": "user_id", "status": "status"}
@@ -19,7 +19,7 @@ def _by_user(record: Record, data: Record, responses: Iterable[tuple[str, Any, A
         answers.setdefault(user, {})[question] = value
         statuses[user] = status or statuses.get(user)
     for user, own in answers.items():
-        yield Row({"id": record["id"], "user_id": user, "status": statuses[user]}, own, data)
+        yield Row({"user_id": user, "status": statuses[user]} | split(record, "id".__eq__)[0], own, data)
 
 
 def _nested_rows(record: Record) -> Iterator[Row]:
@@ -45,9 +45,22 @@ def _flat_rows(record: Record) -> Iterator[Row]:
     return _by_user(record, {key: value for key, value in record.items() if not _NOT_DATA.fullmatch(key)}, responses)
 
 
+def _first_rows(record: Record) -> Iterator[Row]:
+    """Version 1 has a list of responses under each question's name."""
+    questions = _questions(record)
+    responses = ((key, r["user_id"], r["value"], r.get("status")) for key in questions for r in record[key] or [])
+    own = (*questions, "id", "external_id", "metadata", "vectors")
+    return _by_user(record, split(record, lambda key: key in own or "-suggestion" in key)[1], responses)
+
+
+def _questions(record: Record) -> list[str]:
+    return [key for key in record if f"{key}-suggestion" in record]
+
+
 def _is_nested(record: Record) -> bool:
     return isinstance(record.get("fields"), dict) and isinstance(record.get("responses"), dict)
 
 
-NESTED = Layout("Argilla", _is_nested, _nested_rows, _ROLES)
+NESTED = Layout("Argilla", _is_nested, _nested_rows, _ROLES, shown=True)
+FIRST = Layout("Argilla", lambda record: bool(_questions(record)), _first_rows, _ROLES, shown=True)
 FLAT = Layout("Argilla", lambda record: any(key.endswith(".responses.users") for key in record), _flat_rows, _ROLES)

@@ -8,7 +8,7 @@ from typing import Any
 from capo_jax.data.files.layouts.layout import Layout, Record, Row, split
 
 _OWN = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "history")
-_KINDS = ("choices", "rating", "number", "taxonomy", "text")
+_KINDS = ("choices", "rating", "number", "taxonomy", "text", "selected")
 _RESULT_IN_CELL = re.compile(rf'\[?\{{"({"|".join(_KINDS)}|start)":')
 
 

@@ -5,10 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from capo_jax.data.files import names
 from capo_jax.data.files.formats import records
 from capo_jax.data.files.formats.tables import Table, as_text
-from capo_jax.data.files.roles import cells
 from capo_jax.errors import CapoError
 
 Record = Mapping[str, Any]
@@ -35,6 +33,7 @@ class Layout:
         recognises: Gets a file's first record, or its header with empty cells.
         roles: By role, the tool's name for its column. The others go by their usual names.
         mixed: Whether answers can stand among the data, where only their differing within items tells them.
+        shown: Whether all of the data was shown to annotators, so that each field is an input.
     """
 
     name: str
@@ -42,10 +41,11 @@ class Layout:
     rows: Callable[[Record], Iterable[Row]]
     roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
     mixed: bool = False
+    shown: bool = False
 
     def table(self, name: str, numbered: records.Numbered, unit: str) -> Table:
         table = records.tabulate(name, self._cells(name, numbered, unit), unit)
-        columns, table.columns, table.layout = table.columns, {}, self.name
+        columns, table.columns, table.layout, table.mixed = table.columns, {}, self.name, self.mixed
         for part in Row._fields:
             for key in (key for key in columns if key.startswith(f"{part}.")):
                 column = key if (short := key.partition(".")[2]) in table.columns else short
@@ -57,9 +57,9 @@ class Layout:
                     table.answers.add(column)
                 elif part == "about":
                     table.ignored[column] = f"a field of {self.name}"
+                elif self.shown:
+                    table.inputs.add(column)
         table.roles = {role: own for role, column in self.roles.items() if (own := _same(column, table.columns))}
-        if self.mixed:
-            table.answers |= _differing(table)
         return table
 
     def _cells(self, name: str, numbered: records.Numbered, unit: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -79,28 +79,18 @@ def _same(name: str, columns: Iterable[str]) -> str:
     return next((column for column in columns if column.casefold() == name.casefold()), "")
 
 
-def _differing(table: Table) -> set[str]:
-    """The data that differs between the annotations of one text, and is no annotator's trait."""
-    data = {name: own for name, own in table.columns.items() if name not in table.ignored}
-    texts = [own for name, own in data.items() if names.is_usual_input(name)]
-    prose = (own for own in data.values() if cells.are_prose(list(set(own))) and "" not in own)
-    ids = table.columns.get("id", [])
-    keys = [ids] if len(set(ids)) < len(ids) else texts or sorted(prose, key=lambda own: -len(max(own, key=len)))[:1]
-    items = list(zip(*keys, strict=True))
-    usual = {name for role in ("label", "explanation") for name in names.usual(data, role)}
-    differing = {name for name, own in data.items() if items and cells.by_group(items, own)[1]}
-    who = table.columns.get(table.roles.get("annotator", "annotator"), [])
-    traits = {
-        name for name in differing if 2 * len(set(who)) <= len(who) > 0 and not cells.by_group(who, data[name])[1]
-    }
-    return usual | {name for name in differing - traits if not names.is_usual_input(name)}
-
-
 def _answer(value: Any) -> str:
     """Spans, rankings and the like are neither labels nor explanations, and give nothing."""
     members = value if isinstance(value, list) else [value]
     texts = [as_text(each) for each in members if not isinstance(each, dict | list)]
     return json.dumps(texts, ensure_ascii=False) if len(texts) > 1 else "".join(texts)
+
+
+def leaves(name: str, value: Any) -> dict[str, Any]:
+    """The answers in a form's nested JSON, by their paths."""
+    if not isinstance(value, dict):
+        return {name: value}
+    return {path: leaf for key, each in value.items() for path, leaf in leaves(f"{name}.{key}", each).items()}
 
 
 def split(record: Record, is_picked: Callable[[str], object]) -> tuple[dict[str, Any], dict[str, Any]]:

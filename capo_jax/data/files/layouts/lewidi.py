@@ -28,9 +28,8 @@ def add_entries(into: Collection, entries: Mapping[str, Any], name: str, file_sp
     for item_id, entry in entries.items():
         place = f"{name}, item {item_id}".__str__
         try:
-            inputs = {
-                key: clean(as_text(value), name, "item", item_id) for key, value in _inputs(entry["text"]).items()
-            }
+            given = _inputs(entry["text"])
+            inputs = {k: clean(as_text(given[k]), name, "item", item_id) for k in into.options.input_columns or given}
             annotations = into.item(place, file_split or as_text(entry.get("split")).strip(), item_id, inputs)
             votes, other = list(_votes(entry, place())), entry.get("other_info") or {}
             # An annotator can give two labels ("entailment,neutral"), each with its own explanation,

@@ -2,28 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
-from capo_jax.data.files.layouts.layout import Layout, Record, Row, split
+from capo_jax.data.files.layouts.layout import Layout, Record, Row, leaves, split
 
 
 def _rows(record: Record) -> Iterator[Row]:
     data, rest = split(record, lambda key: key.lower().startswith("input."))
     answers, about = split(rest, lambda key: key.lower().startswith("answer."))
     if form := answers.pop("Answer.taskAnswers", ""):  # A crowd form's answers are JSON in one cell.
-        answers |= _fields("Answer", json.loads(form)[0])
+        answers |= leaves("Answer", json.loads(form)[0])
     if "Input.split" in data:
         data["split"] = data.pop("Input.split")
     if record.get("Reject"):  # Marked by the requester, and not uploaded yet.
         about["AssignmentStatus"] = "Rejected"
     # A check box is called "name.on", and a field left empty can be "{}".
     yield Row(about, {key.removesuffix(".on"): value for key, value in answers.items() if value != "{}"}, data)
-
-
-def _fields(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {name: value}
-    return {path: leaf for key, each in value.items() for path, leaf in _fields(f"{name}.{key}", each).items()}
 
 
 def _is_batch(record: Record) -> bool:

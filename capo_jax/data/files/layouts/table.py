@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from capo_jax.data.files.layouts import argilla, doccano, label_studio, mturk, potato, prodigy
+from capo_jax.data.files.layouts import appen, argilla, doccano, label_studio, mturk, potato, prodigy, sagemaker
 from capo_jax.data.files.layouts.layout import Layout
 
 LAYOUTS = (
@@ -10,11 +10,14 @@ LAYOUTS = (
     label_studio.FLAT,
     argilla.NESTED,
     argilla.FLAT,
+    argilla.FIRST,
     prodigy.LAYOUT,
     doccano.LAYOUT,
     potato.RECORDS,
     potato.COLUMNS,
     mturk.LAYOUT,
+    appen.LAYOUT,
+    sagemaker.LAYOUT,
 )
 
 

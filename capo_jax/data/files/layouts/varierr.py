@@ -7,6 +7,7 @@ from capo_jax.data.corpus import Annotation
 from capo_jax.data.files.collection import Collection
 from capo_jax.data.files.formats.records import Numbered
 from capo_jax.data.files.formats.tables import clean
+from capo_jax.data.files.names import USUAL_NAMES
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
@@ -24,6 +25,8 @@ def is_original(record: Any) -> bool:
 
 def add_records(into: Collection, records: Numbered, name: str, split: str) -> None:
     """Annotator K becomes AnnK+1, as in the LeWiDi files."""
+    if into.options.input_columns or any(map(into.options.column, USUAL_NAMES)):
+        raise CapoError(f"{name} is VariErr's release, and has no columns to name. data.template chooses the inputs.")
     into.task = TASK
     into.columns[name] = {"id": "item", "context": "input", "statement": "input"}
     into.columns[name] |= dict.fromkeys(TASK.labels, "annotators and explanations of this label")

@@ -1,20 +1,32 @@
-"""What each column of a table is for: as the config says, then its tool, then its name, then its cells."""
+"""What each column of a table is for: as the config says, or else its tool, or else its name.
+
+Cells give no column a role. They only show when a reading is in doubt, and what its refusal should suggest.
+"""
 
 import dataclasses
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from capo_jax.data.files import names
 from capo_jax.data.files.formats.tables import Table
 from capo_jax.data.files.names import USUAL_NAMES
-from capo_jax.data.files.options import BY_FILE, BY_INPUTS, ReadOptions
-from capo_jax.data.files.roles import answers, cells, inputs, lists, one_hot, wide
+from capo_jax.data.files.options import BY_FILE, BY_INPUTS, NO_COLUMN, ReadOptions
+from capo_jax.data.files.refusals import Unclear
+from capo_jax.data.files.roles import cells, inputs, lists, one_hot, wide
+from capo_jax.data.files.roles.contents import Contents
 from capo_jax.data.files.roles.wide import People
+from capo_jax.data.files.splits import SPLIT_NAMES
 from capo_jax.errors import CapoError
 
-WITHDRAWN = {"rejected", "discarded", "cancelled", "canceled", "skipped", "draft"}
+WITHDRAWN = {"rejected", "discarded", "cancelled", "canceled", "skipped", "draft", "tainted"}
 
-_WORK_STATUS = [[work, "status"] for work in ("assignment", "annotation", "response", "submission", "work")]
+_WORK_STATUS = re.compile(r"(.*_)?(assignment|annotation|response|submission|work)_?status")
+_WEAK_LABELS = ("score", "answer", "class")  # As often the name of something else.
+_OTHER_WAYS = {
+    "annotator": "Name it with data.annotator_column, or give a folder with a file for each annotator",
+    "label": "Name it with data.label_column, or list the columns that mark each label in data.labels",
+}
 
 
 @dataclasses.dataclass
@@ -43,160 +55,195 @@ class Roles:
 
 
 def holds_annotations(header: Sequence[str], options: ReadOptions) -> bool:
-    def has(role: str) -> bool:
-        given = getattr(options, f"{role}_column")
-        return bool(names.find(header, given) if given else names.usual(header, role))
-
-    if has("annotator"):
-        return has("label")
-    return len(wide.labelled(header, options.label_column)) > (len(set(map(names.normal, header)) - {""}) < 2)
+    if options.columns(header, "annotator"):
+        return bool(options.columns(header, "label"))
+    return len(wide.labelled(header, options.label_column)) > 1
 
 
-def find_roles(table: Table, options: ReadOptions, author: str = "") -> Roles:
+def find_roles(table: Table, options: ReadOptions, author: str = "", are_items: bool = False) -> Roles:
     """`author` made the table's annotations if it names no one. Lists and one-hot columns are rewritten in place."""
-    roles, named = Roles({}), [_named(table, "input_columns", name) for name in options.input_columns]
-    single = roles.single
-    # What the config names is taken before any guess. The label may be in no column yet.
-    for role in sorted(USUAL_NAMES, key=lambda role: not getattr(options, f"{role}_column")):
-        if column := _column(table, role, options, [*single.values(), *named]):
-            single[role] = column
-    by_file = options.annotator_column == BY_FILE
-    if "annotator" not in single and not by_file:
-        roles.wide = wide.find_people(table, options)
-    if "annotator" not in single and (by_file or (author and not _are_people(table, roles))):
-        roles.wide, single["annotator"] = {}, BY_FILE
-        table.columns[BY_FILE] = [author] * len(table.numbers)
-    if roles.wide:
-        if "intensity" in single:
-            raise CapoError(f"{table.name}: data.intensity_column needs a table with one annotation a row.")
-        roles.single = single = {role: name for role, name in single.items() if role not in ("label", "explanation")}
-    else:
-        _find_answers(table, roles, options, named)
-    items = _items(table, single)
-    if status := table.roles.get("status") or _status(table, items, [*single.values(), *named]):
-        single["status"] = status
-
-    roles.others = dict.fromkeys(named, inputs.INPUT)
-    rest = [name for name in table.columns if name not in roles.described()]
-    roles.others |= inputs.Remainder(table, single, roles.wide, items, rest).kinds(guess=not named)
-    if options.item_column and "item" in single and not roles.of_kind(inputs.INPUT):
-        text = single["item"]  # Named as the item, since nothing else is the same on its rows.
-        roles.others |= {text: inputs.INPUT} if cells.are_prose(list(set(table.columns[text]))) else {}
-    if roles.wide and not options.label_column:
-        _check_wide(table, roles, items)
-    return roles
+    reading = _Reading(table, options)
+    if not are_items:
+        reading.find_people(author)
+        reading.find_answers()
+    reading.find_inputs()
+    if reading.doubts:
+        raise Unclear(f"{table.name}: {'; '.join(reading.doubts)}. {table.samples()}", **reading.guesses)
+    return reading.roles
 
 
-def _column(table: Table, role: str, options: ReadOptions, taken: list[str]) -> str:
-    given = getattr(options, f"{role}_column")
-    if given and (role in ("label", "explanation") or (role, given) in (("item", BY_INPUTS), ("annotator", BY_FILE))):
-        return names.find(table.columns, given)
-    if given:
-        return _named(table, f"{role}_column", given)
-    if role in table.roles:
-        return table.roles[role]
-    free = [name for name in table.columns if name not in taken]
-    if table.layout and role in ("label", "explanation") and table.answers:
-        return ""  # A column of that name among the data is someone else's.
-    # A column called "item" may hold the text itself.
-    found = names.usual([name for name in free if role != "item" or not _is_the_text(table, name)], role)
-    if role == "annotator" and found:  # One that tells more people apart could be the true one.
-        count = len(set(table.columns[found[0]]))
-        found += [n for n in names.usual(set(free) - set(found), role) if len(set(table.columns[n])) > max(count, 2)]
-    return answers.only(table.name, found[:1] if role == "round" else found, role)
+class _Reading:
+    """After a doubt it goes on with its guess, so that one refusal has all the keys."""
 
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self.table, self.options, self.roles = table, options, Roles({})
+        self.single = self.roles.single
+        self.doubts: list[str] = []
+        self.guesses: dict[str, Any] = {}
+        self.roles.others = {self._named("input_columns", name): inputs.INPUT for name in options.input_columns}
+        for role in sorted(USUAL_NAMES, key=lambda role: not options.column(role)):
+            if column := self._declared(role):
+                self.single[role] = column
 
-def _find_answers(table: Table, roles: Roles, options: ReadOptions, named: list[str]) -> None:
-    """The label and the explanation of a table with a row for each annotation."""
-    single = roles.single
-    if "annotator" in single and "label" not in single:
-        roles.marks = one_hot.fold(table, options)
-    for role in ("label", "explanation"):
-        if role in single or "annotator" not in single:
-            continue
-        if given := getattr(options, f"{role}_column"):
-            single[role] = _named(table, f"{role}_column", given)
-            continue
-        # In a table that no tool wrote, only a usual name makes an explanation.
-        asked = table.answers if table.layout or role == "label" else set()
-        free = {n: own for n, own in table.columns.items() if n in asked and n not in (*single.values(), *named)}
-        if column := answers.choose(table.name, free, role):
-            single[role] = column
-    if missing := [role for role in ("annotator", "label") if role not in single]:
-        advice = {
-            "annotator": "give a folder with a file for each annotator. If each has columns such as kim_guess, "
-            "set data.label_column=guess",
-            "label": "list the columns that mark each label in data.labels",
-        }
-        raise CapoError(
-            f"{table.name}: no {missing[0]} column among {', '.join(map(repr, list(table.columns)[:30]))[:600]}. "
-            f"Name it with data.{missing[0]}_column, or {advice[missing[0]]}."
-        )
-    if not options.explanation_column and cells.are_masks(table.columns.get(single.get("explanation", ""), [])):
-        table.ignored[single.pop("explanation")] = "marks tokens, and explains nothing in words"
-    lists.unzip(table, single["annotator"], single["label"], single.get("explanation", ""))
-    if not options.label_column:
-        _check_label(table, single)
+    def find_people(self, author: str) -> None:
+        table, single = self.table, self.single
+        if "annotator" in single:
+            lists.unzip(table, single)
+            return
+        by_file, contents = self.options.annotator_column == BY_FILE, self._contents()
+        people = {} if by_file or table.layout else wide.find_people(table, self.options, "label" in single)
+        doubt = people and not self.options.label_column and wide.doubt(table, people, contents, "round" in single)
+        if people and not doubt:
+            self._take_wide(people)
+            return
+        likely = [] if by_file else list(filter(contents.could_be_annotator, self._free()))
+        if by_file or (author and not likely):
+            single["annotator"], table.columns[BY_FILE] = BY_FILE, [author] * len(table.numbers)
+        elif likely:
+            likely.sort(key=lambda name: (not names.is_about_person(name), -len(set(table.columns[name]))))
+            self._guess("annotator", likely[0], f"no annotator column. {_OTHER_WAYS['annotator']}")
+        elif not doubt and (field := wide.likely_label(table, self._free())):
+            self._guess("label", field, f"no annotator column, though several columns are called {field!r}")
+            self._take_wide(wide.find_people(table, self.options, False))
+        else:
+            cause = doubt or wide.counts(table) or _OTHER_WAYS["annotator"]
+            raise CapoError(f"{table.name}: no annotator column. {cause}. {table.samples()}")
 
+    def _take_wide(self, people: People) -> None:
+        if "intensity" in self.single:
+            raise CapoError(f"{self.table.name}: data.intensity_column needs a table with one annotation a row.")
+        self.roles.wide = people
+        for role in ("label", "explanation"):
+            self.single.pop(role, None)
+        fields = wide.fields(self._free(), people)
+        self.table.answers |= {name for own in fields.values() for name in own}
+        if not (self.options.explanation_column or any("explanation" in own for own in people.values())):
+            written = {field: [c for n in own for c in self.table.columns[n] if c] for field, own in fields.items()}
+            if texts := [field for field, own in written.items() if cells.are_text(own, len(own))]:
+                self._guess_explanation(texts[0])
 
-def _check_label(table: Table, single: dict[str, str]) -> None:
-    """A label on which all agree is a gold label, if another column has the same values and disagreement."""
-    labels = set(table.columns[single["label"]]) - {""}
-    rest = (name for name in table.columns if name not in (*single.values(), *table.ignored))
-    rivals = [n for n in rest if len(own := set(table.columns[n]) - {""}) > 1 and own <= labels]
-    if rivals and (items := _items(table, single)) and not cells.by_group(items, table.columns[single["label"]])[1]:
-        differing = [name for name in rivals if cells.by_group(items, table.columns[name])[1]]
-        answers.only(table.name, [single["label"], *differing], "label")
+    def find_answers(self) -> None:
+        table, single = self.table, self.single
+        if self.roles.wide:
+            return
+        if "label" not in single:
+            self.roles.marks = one_hot.fold(table, self.options)
+            single |= {"label": column} if (column := self._declared("label")) else {}
+        for role in (role for role in ("label", "explanation") if self.options.column(role) not in ("", NO_COLUMN)):
+            single[role] = self._named(f"{role}_column", self.options.column(role))
+        if not self.options.explanation_column and cells.are_masks(
+            table.columns.get(single.get("explanation", ""), [])
+        ):
+            table.ignored[single.pop("explanation")] = "marks tokens, and explains nothing in words"
+        contents = self._contents()
+        self._find_status(contents)
+        answers = [name for name in self._free() if any(table.columns[name]) and not names.is_beside_the_point(name)]
+        answers = [name for name in answers if name in table.answers or self._differs(name, contents)]
+        texts = [name for name in answers if cells.are_text(table.columns[name], len(table.numbers))]
+        self._find_label([name for name in answers if name not in texts], contents)
+        if "explanation" not in single and not self.options.explanation_column:
+            texts = [n for n in texts if table.layout or 4 * sum(map(bool, table.columns[n])) >= len(table.numbers)]
+            if table.layout and len(texts) == 1:  # A form's only free text.
+                single["explanation"] = texts[0]
+            elif texts:
+                self._guess_explanation(texts[0])
 
+    def _differs(self, name: str, contents: Contents) -> bool:
+        is_data = bool(self.table.layout and not self.table.mixed) or names.is_usual_input(name)
+        return not (is_data or contents.is_of_the_item(name) or contents.is_trait(name))
 
-def _check_wide(table: Table, roles: Roles, items: Sequence[Hashable] | None) -> None:
-    # Short cells beside the text may be the annotators' names.
-    shown = roles.of_kind(inputs.INPUT)
-    shown = [name for name in shown if names.is_usual_input(name) or cells.are_prose(list(set(table.columns[name])))]
-    texts = list(zip(*(table.columns[name] for name in shown), strict=True))
-    if reason := wide.doubt(table, roles.wide, None if "round" in roles.single else items or texts):
-        name, own = next(iter(roles.wide.items()))
-        shared = own["label"].replace(name, "").strip(" _.-()") or "label"
-        raise CapoError(
-            f"{table.name}: columns such as {own['label']!r} could each be an annotator's, but {reason}. "
-            "If a row is one annotation, name its columns with data.annotator_column, data.label_column and "
-            f"data.explanation_column. If they are annotators, set data.label_column={shared}."
-        )
+    def _find_label(self, choices: list[str], contents: Contents) -> None:
+        table, label = self.table, self.single.get("label", "")
+        choices.sort(key=lambda name: (len(some := cells.values(table.columns[name])) < 2, cells.hold_no_words(some)))
+        if label:
+            is_doubtful = not contents.varying(label) or names.normal(label) in _WEAK_LABELS
+            rivals = [name for name in choices if 2 * len(set(table.columns[name])) <= max(len(table.numbers), 4)]
+            if rivals and is_doubtful and not (self.options.label_column or table.layout):
+                likely = label if contents.varying(label) else rivals[0]
+                self._guess("label", likely, f"{label!r} and {rivals[0]!r} could each be the label")
+        elif table.layout and choices:  # A form's only choice.
+            self.single["label"] = self._only("label", choices)
+        elif marks := one_hot.likely_labels(table, choices):
+            self.doubts.append(f"no label column. {_OTHER_WAYS['label']}")
+            self.guesses["labels"], table.answers = marks, table.answers | set(marks)
+        else:
+            self._guess("label", "".join(choices[:1]), f"no label column. {_OTHER_WAYS['label']}")
 
+    def _find_status(self, contents: Contents) -> None:
+        """The column that says whether an annotation was accepted. A plain "status" could be the item's own."""
+        if status := self.table.roles.get("status"):
+            self.single["status"] = status
+        for name in (name for name in self._free(ignored=True) if names.normal(name).endswith("status")):
+            is_of_work = _WORK_STATUS.fullmatch(names.normal(name)) or contents.varying(name)
+            if is_of_work and WITHDRAWN & set(map(str.casefold, set(self.table.columns[name]))):
+                self.single.setdefault("status", name)
 
-def _are_people(table: Table, roles: Roles) -> bool:
-    """In a file that may be one person's, one-hot columns such as label_good are no annotators."""
-    columns = [table.columns[own["label"]] for own in roles.wide.values()]
-    return bool(columns) and not (table.layout or wide.is_one_hot(columns))
+    def find_inputs(self) -> None:
+        table, roles = self.table, self.roles
+        for name in () if "split" in self.single or self.options.split_column else self._free():
+            if (some := set(map(str.casefold, cells.values(table.columns[name])))) and some <= SPLIT_NAMES.keys():
+                self._guess("split", name, f"{name!r} could be the split. If not, set data.split_column={NO_COLUMN}")
+        contents, free = self._contents(), self._free(ignored=True)
+        known = [] if roles.others else inputs.declared(table, free)
+        kinds = {name: inputs.kind_of(table, name, contents) for name in free if name not in known}
+        if not roles.others:
+            known, doubt = inputs.choose(table, known, kinds, contents)
+            if not known and self.options.item_column and cells.are_text(self._cells("item"), contents.count):
+                known = [self.single["item"]]  # Named as the item, since nothing else is the same on its rows.
+            elif doubt and (known or not (table.layout and "item" in self.single)):  # Or a file of items has them.
+                self.doubts.append(doubt)
+                self.guesses |= {"input_columns": tuple(known)} if known else {}
+        roles.others |= dict.fromkeys(known, inputs.INPUT) | {n: kind for n, kind in kinds.items() if n not in known}
 
+    def _declared(self, role: str) -> str:
+        table, given = self.table, self.options.column(role)
+        if given and (role in ("label", "explanation") or given in (BY_INPUTS, BY_FILE, NO_COLUMN)):
+            return names.find(table.columns, given)  # It may be part of several columns' names.
+        if given:
+            return self._named(f"{role}_column", given)
+        if role in table.roles:
+            return table.roles[role]
+        free = self._free(ignored=True)
+        if table.layout and role in ("label", "explanation") and (table.answers or not table.mixed):
+            asked = [name for name in free if name in table.answers and any(table.columns[name])]
+            found = [name for name in asked if names.usual([re.split(r"\.|:::", name)[-1]], role)]
+            return found[0] if len(found) == 1 else ""
+        if role == "item" and not any(map(names.is_usual_input, table.columns)):  # Then "item" may be the text itself.
+            free = [name for name in free if names.normal(name) != "item" or " " not in table.columns[name][0]]
+        found = names.usual(free, role)
+        if role == "annotator" and found:  # One that tells more people apart could be the true one.
+            count = max(len(set(table.columns[found[0]])), 2)
+            others = names.usual([name for name in free if name not in found], role)
+            found = [name for name in others if len(set(table.columns[name])) > count] + found
+        return self._only(role, found[:1] if role == "round" else found)
 
-def _items(table: Table, single: dict[str, str]) -> Sequence[Hashable] | None:
-    if "item" in single and "split" in single:
-        return list(zip(table.columns[single["split"]], table.columns[single["item"]], strict=True))
-    return table.columns[single["item"]] if "item" in single else None
+    def _only(self, role: str, found: Sequence[str]) -> str:
+        if len(found) > 1:
+            self._guess(role, found[0], f"{found[0]!r} and {found[1]!r} could each be the {role}")
+        return "".join(found[:1])
 
+    def _guess(self, role: str, name: str, doubt: str) -> None:
+        self.doubts.append(doubt)
+        if name:
+            self.guesses[f"{role}_column"] = self.single[role] = name
+            self.options = dataclasses.replace(self.options, **self.guesses)
 
-def _status(table: Table, items: Sequence[Hashable] | None, taken: list[str]) -> str:
-    """The column that says whether an annotation was accepted. A plain "status" could be the item's own."""
-    for name, column in table.columns.items():
-        words = re.sub("_?status$", "_status", "_".join(names.words(name))).split("_")
-        if words[-1] == "status" and name not in taken and WITHDRAWN & {cell.casefold() for cell in set(column)}:
-            texts = [own for key, own in table.columns.items() if names.is_usual_input(key)]
-            groups = items or list(zip(*texts, strict=True))
-            if words[-2:] in _WORK_STATUS or (groups and cells.by_group(groups, column)[1]):
-                return name
-    return ""
+    def _guess_explanation(self, name: str) -> None:
+        way_out = f"To train on labels alone, set data.explanation_column={NO_COLUMN}"
+        self._guess("explanation", name, f"{name!r} could be the explanation. {way_out}")
 
+    def _named(self, key: str, name: str) -> str:
+        if not (found := names.find(self.table.columns, name)):
+            raise CapoError(f"{self.table.name}: data.{key} names {name!r}, which is not there. {self.table.samples()}")
+        return found
 
-def _named(table: Table, key: str, name: str) -> str:
-    if not (found := names.find(table.columns, name)):
-        raise CapoError(
-            f"{table.name}: data.{key} names {name!r}, but the columns are {', '.join(map(repr, table.columns))}."
-        )
-    return found
+    def _free(self, ignored: bool = False) -> list[str]:
+        taken = self.roles.described().keys() | (() if ignored else self.table.ignored)
+        return [name for name in self.table.columns if name not in taken]
 
+    def _cells(self, role: str) -> list[str]:
+        return self.table.columns.get(self.single.get(role, ""), [])
 
-def _is_the_text(table: Table, name: str) -> bool:
-    some = table.columns[name][:1000]
-    has_other_text = any(map(names.is_usual_input, table.columns))
-    return names.normal(name) == "item" and not has_other_text and 2 * sum(" " in cell for cell in some) > len(some)
+    def _contents(self) -> Contents:
+        known = self.roles.of_kind(inputs.INPUT) or inputs.declared(self.table, self._free())
+        return Contents(self.table, self.single, known, bool(self.roles.wide))

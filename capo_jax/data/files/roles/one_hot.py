@@ -22,10 +22,9 @@ def fold(table: Table, options: ReadOptions) -> dict[str, str]:
             match = _QUESTION_AND_LABEL.fullmatch(name)
             question, label = filter(None, match.groups()) if match else ("", name)
             questions[question][name] = label
-    if bare := questions.pop("", {}):  # Such columns could as well be flags, so they must look like a choice.
-        known = {name: name for label in options.labels if (name := names.find(bare, label))}
-        if not questions and (known or is_one_hot([table.columns[name] for name in bare])):
-            questions["label"] = known or bare
+    bare = questions.pop("", {})  # Such columns could as well be flags, so data.labels must list them.
+    if known := {name: name for label in options.labels if (name := names.find(bare, label))}:
+        questions["label"] = known
     replaced: dict[str, str] = {}
     for question, labels in questions.items():
         if question not in table.columns and (len(labels) > 1 or ":::" in "".join(labels)):
@@ -37,6 +36,11 @@ def fold(table: Table, options: ReadOptions) -> dict[str, str]:
             table.answers = table.answers - set(labels) | {question}
             replaced |= dict.fromkeys(ordered, question)
     return replaced
+
+
+def likely_labels(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
+    marks = tuple(name for name in columns if _holds_marks("", table.columns[name]))
+    return marks if is_one_hot([table.columns[name] for name in marks]) else ()
 
 
 def is_one_hot(columns: Sequence[Sequence[str]], share: float = _SHARE_WITH_ONE_MARK) -> bool:

@@ -3,77 +3,89 @@
 import collections
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from capo_jax.data.files import names
 from capo_jax.data.files.formats.tables import Table
 from capo_jax.data.files.options import ReadOptions
-from capo_jax.data.files.roles import answers, cells, one_hot
+from capo_jax.data.files.roles import cells, one_hot
+from capo_jax.data.files.roles.contents import Contents
 
 People = dict[str, dict[str, str]]  # By annotator, the column of each role.
 
+_COUNTS = re.compile(r"(.*_)?(counts?|counter|dist|distribution|probs|probabilities|votes)(_.*)?")
 _NOT_A_PERSON = re.compile(
-    r"golden|true|final|hard|soft|pred|correct|mean|n|num|model|old|original|previous|auto|gold(_.*)?"
+    rf"golden|true|final|hard|soft|pred|correct|mean|n|num|model|old|original|previous|auto|gold(_.*)?|{_COUNTS.pattern}"
     r"|(.*_)?(majority|truth|consensus|predicted|prediction|aggregated?|adjudicated)(_.*)?"
 )
-_NUMBERED = rf"{names.PERSON}[\W_]*\d+"
+_NUMBERED = re.compile(rf"{names.PERSON}[\W_]*\d+", re.I)
+_SLOT = re.compile(rf"{names.PERSON}[\W_]*(id|name)?[\W_]*(\d+)[\W_]*(id|name)?", re.I)
 _LONGEST_NAME = 200
 
 
-def find_people(table: Table, options: ReadOptions) -> People:
+def find_people(table: Table, options: ReadOptions, has_label: bool) -> People:
     """`data.label_column` and `data.explanation_column` name the part that their columns' names share."""
     header = list(table.columns)
-    people = labelled(header, options.label_column)
-    if not (people or options.label_column):
-        numbered = [match[1] for name in header if (match := re.match(rf"({_NUMBERED})[\W_]", name, re.I))]
-        field = answers.choose(table.name, _fields(table, dict.fromkeys(numbered)), "label")
-        people = labelled(header, field) if field else {}
-    people = _with_slots(table, people)
+    people = _with_slots(table, labelled(header, options.label_column))
     texts = _columns_of(header, "explanation", options.explanation_column)
-    if not (texts or options.explanation_column):
-        rest = {f: own for f, own in _fields(table, people).items() if 2 * sum(map(bool, own)) >= len(own)}
-        field = answers.choose(table.name, rest, "explanation")
-        texts = _columns_of(header, "explanation", field) if field else {}
-    texts = {names.composed(name).casefold(): column for name, column in texts.items()}
+    texts = {name.casefold(): column for name, column in texts.items()}
     for name, own in people.items():
-        if column := texts.get(names.composed(name).casefold()):
+        if column := texts.get(name.casefold()):
             own["explanation"] = column
-    return people
+    return people if len(people) > has_label else {}
 
 
 def labelled(header: Sequence[str], word: str) -> People:
     return {name: {"label": column} for name, column in _columns_of(header, "label", word).items()}
 
 
-def owner(column: str, people: Iterable[str]) -> str:
-    """Whose name the column begins or ends with. A number or a letter alone could as well count the inputs."""
-    key = names.normal(column)
-    known = ((name, names.normal(name)) for name in people if len(name) > 1 and not name.isdecimal())
-    return next((name for name, own in known if key.startswith(f"{own}_") or key.endswith(f"_{own}")), "")
+def fields(columns: Iterable[str], people: Iterable[str]) -> dict[str, list[str]]:
+    """Columns that begin or end with an annotator's name, by the rest of theirs."""
+    known, found = set(map(names.normal, people)), collections.defaultdict(list)
+    for column in (column for column in columns if len(column) < _LONGEST_NAME):
+        for gap in re.finditer(r"[\W_]+", column):
+            start, end = column[: gap.start()], column[gap.end() :]
+            field = end if names.normal(start) in known else start if names.normal(end) in known else ""
+            if field and not names.is_usual_input(field):
+                found[field].append(column)
+                break
+    return found
 
 
-def doubt(table: Table, people: People, items: Sequence[Hashable] | None) -> str:
-    """Why the columns may not be annotators, or nothing. `items` has each row's, unless rows can be repeats."""
+def likely_label(table: Table, free: Iterable[str]) -> str:
+    """The ending that most columns of a few values share."""
+    short = (name for name in free if not cells.are_text(table.columns[name], 2 * len(table.numbers)))
+    endings = collections.Counter(names.words(name)[-1] for name in short if not names.is_beside_the_point(name))
+    return next((word for word, _ in endings.most_common(1) if len(labelled(list(table.columns), word)) > 1), "")
+
+
+def counts(table: Table) -> str:
+    found = [name for name in table.columns if _COUNTS.fullmatch(names.normal(name))]
+    return f"{found[0]!r} holds counts of labels, which do not say who gave which" if found else ""
+
+
+def doubt(table: Table, people: People, contents: Contents, has_rounds: bool) -> str:
+    """Why the columns may not be annotators, or nothing."""
     columns = [table.columns[own["label"]] for own in people.values()]
-    taken = {column for own in people.values() for column in own.values()}
-    others = {names.normal(name): name for name in table.columns if name not in taken}
-    for name in people:
-        about = next(filter(None, map(others.get, itertools.accumulate(names.words(name), "{}_{}".format))), "")
-        if about and cells.are_prose(list(set(table.columns[about]))):
-            return f"{name!r} is named after the column {about!r}"
-    labelled_items = ([item for item, cell in zip(items or [], own, strict=False) if cell] for own in columns)
-    if items and all(len(own) > 2 and 2 * len(set(own)) <= len(own) for own in labelled_items):
-        return "items are on several rows"
-    used = [{label.casefold() for label in set(column)} - {""} for column in columns]
-    if len(used) > 1 and min(map(len, used)) > 1 and sum(map(len, used)) == len(set().union(*used)):
-        is_numeric = cells.are_numbers_or_times(set().union(*used))
-        return "" if is_numeric else "they have no label in common"
-    return "each row marks just one of them" if is_one_hot(columns) else ""
-
-
-def is_one_hot(columns: Sequence[Sequence[str]]) -> bool:
-    """Whether annotators with the labels 0 and 1 would have disagreed too regularly to be annotators."""
-    return len(columns[0]) > 7 and one_hot.is_one_hot(columns, share=1)
+    others = {names.normal(name): name for name in table.columns if not _SLOT.fullmatch(name)}
+    starts = (start for name in people for start in itertools.accumulate(names.words(name), "{}_{}".format))
+    labelled_items = ([item for item, cell in zip(contents.items, own, strict=True) if cell] for own in columns)
+    used = [set(map(str.casefold, cells.values(column))) for column in columns]
+    labels = set().union(*used)
+    reasons = {
+        "they are named after the texts": any(contents.is_text(others[start]) for start in starts if start in others),
+        "items are on several rows": not has_rounds
+        and all(len(own) > 2 and 2 * len(set(own)) <= len(own) for own in labelled_items),
+        "they have no label in common": min(len(used), *map(len, used)) > 1
+        and sum(map(len, used)) == len(labels)
+        and not cells.hold_no_words(labels),
+        "each row marks just one of them": len(table.numbers) > 7 and one_hot.is_one_hot(columns, share=1),
+    }
+    if reason := next(filter(reasons.get, reasons), ""):
+        name, own = next(iter(people.items()))
+        shared = own["label"].replace(name, "").strip(" _.-()") or "label"
+        return f"If columns such as {own['label']!r} are annotators, though {reason}, set data.label_column={shared}"
+    return ""
 
 
 def _columns_of(header: Sequence[str], role: str, word: str) -> dict[str, str]:
@@ -84,8 +96,8 @@ def _columns_of(header: Sequence[str], role: str, word: str) -> dict[str, str]:
         for column in (column for column in header if len(column) < _LONGEST_NAME):
             if match := pattern.fullmatch(column):
                 found.setdefault(next(filter(None, match.groups())), column)
-    if role == "label" and not word:
-        found = {column: column for column in header if re.fullmatch(_NUMBERED, column, re.I)} | found
+    if role == "label" and (not word or (word == "label" and not found)):
+        found = {column: column for column in header if _NUMBERED.fullmatch(column)} | found
     order = {column: index for index, column in enumerate(header)}
     in_order = sorted(found.items(), key=lambda pair: order[pair[1]])
     return {name: column for name, column in in_order if not _NOT_A_PERSON.fullmatch(names.normal(name))}
@@ -93,21 +105,11 @@ def _columns_of(header: Sequence[str], role: str, word: str) -> dict[str, str]:
 
 def _with_slots(table: Table, people: People) -> People:
     """In worker_1 and label_1, the 1 is a place that different people take, and the first column says who."""
-    pattern = re.compile(rf"{names.PERSON}[\W_]*(id|name)?[\W_]*(\d+)[\W_]*(id|name)?", re.I)
-    slots = {match[2]: name for name in table.columns if (match := pattern.fullmatch(name))}
+    slots = {match[2]: name for name in table.columns if (match := _SLOT.fullmatch(name))}
     for name, own in list(people.items()):
         column = slots.get("".join(re.findall(r"\d+$", name)), own["label"])
-        if column != own["label"] and (re.fullmatch(_NUMBERED, column, re.I) or len(set(table.columns[column])) > 1):
+        if column != own["label"] and (_NUMBERED.fullmatch(column) or len(set(table.columns[column])) > 1):
             own["annotator"] = column
             if column != name:
                 people.pop(column, None)
     return people
-
-
-def _fields(table: Table, people: Iterable[str]) -> dict[str, list[str]]:
-    """The cells of all annotators, by what remains of a column's name without theirs."""
-    fields: dict[str, list[str]] = collections.defaultdict(list)
-    for column, own in table.columns.items():
-        if name := owner(column, people):
-            fields[re.sub(r"^[\W_]+|[\W_]+$", "", column.replace(name, "", 1))] += own
-    return fields
