@@ -99,7 +99,7 @@ def test_prepared_data_is_read_with_no_write_and_a_full_disk_leaves_nothing_half
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        with pytest.raises(CapoError, match="Cannot write to the cache .*: its disk is full"):
+        with pytest.raises(CapoError, match=r"Cannot write to the cache .*: its disk is full"):
             load_corpus(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
