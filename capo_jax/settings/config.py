@@ -6,7 +6,7 @@ import importlib.resources
 import pathlib
 import runpy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -181,6 +181,11 @@ def shown(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
+def parse_overrides(overrides: Iterable[str]) -> Settings:
+    """Each is "key=text". The last for a key wins."""
+    return {key: parse_override(key, text) for key, _, text in (each.partition("=") for each in overrides)}
+
+
 def parse_override(key: str, text: str) -> Any:
     """The value of `--config.key=text`. A list is written `a,b`, or as in Python."""
     default = _default(key)
@@ -233,7 +238,7 @@ class ConfigFile:
 
 def shipped_configs() -> dict[str, pathlib.Path]:
     folder = pathlib.Path(str(importlib.resources.files("capo_jax.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in ("__init__", "presets")}
+    return {path.stem: path for path in sorted(folder.glob("*/*.py")) if path.stem != "__init__"}
 
 
 def read_config_file(name: str) -> ConfigFile:

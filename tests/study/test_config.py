@@ -1,5 +1,3 @@
-import importlib
-
 import pytest
 
 import capo_jax
@@ -46,7 +44,7 @@ def test_families_are_pretraining_series():
 
 @pytest.mark.parametrize(("config", "family"), [("scale_pythia", "Pythia"), ("scale_qwen", "Qwen2.5")])
 def test_a_ladder_is_one_family(config, family):
-    cells = importlib.import_module(f"capo_jax.configs.{config}").get_sweep()
+    cells = configs.read_config_file(config).cells
     assert {family_of(cell["model.name"]) for cell in cells} == {family}
 
 

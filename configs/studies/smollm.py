@@ -1,6 +1,6 @@
 """Whether another family agrees with `pythia`: the same recipe and comparisons, on SmolLM2-135M-Instruct."""
 
-from capo_jax.configs.pythia import CURVES
+from capo_jax.configs.studies.pythia import CURVES
 from ml_collections import ConfigDict
 
 from capo_jax import load_config

@@ -3,7 +3,7 @@
 The learning rates above 160M are those of 160M. Dev is scored too, so the report can choose among any that you add.
 """
 
-from capo_jax.configs.pythia import CURVES, LARGE_RATES, SMALL
+from capo_jax.configs.studies.pythia import CURVES, LARGE_RATES, SMALL
 from ml_collections import ConfigDict
 
 from capo_jax import axis, grid, load_config

@@ -1,0 +1,1 @@
+"""Sweeps over one part of CAPO."""

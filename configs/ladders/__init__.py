@@ -1,0 +1,1 @@
+"""Series of model sizes."""
