@@ -21,7 +21,7 @@ from capo_jax.settings.config import Settings
 from capo_jax.storage import Record
 from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training import meshes
-from capo_jax.training.generation import Prompt
+from capo_jax.training.generation import DecodeRequest
 from capo_jax.training.inference import Runner
 
 _ESTIMATE_SHARE = 0.6  # Of a device. The compiler has needed up to 1.55 times the estimate.
@@ -53,9 +53,9 @@ def programs_of(experiment: Experiment, mesh: Any, memory: float | None) -> dict
     annotators, policy = experiment.annotators[: backbone.adapters_at_once], backbone.policy
     steps = {method.name: Step(method.recipe(experiment), len(annotators), *shape, mesh) for method in methods}
 
-    def prompts(annotator: str) -> list[Prompt]:
+    def prompts(annotator: str) -> list[DecodeRequest]:
         temperatures, items = tuple(sampling(experiment, annotator, split)[1]), experiment.held_out(split, annotator)
-        return [Prompt(0, experiment.codec.prompt(item.inputs).ids, 0, temperatures) for item in items]
+        return [DecodeRequest(0, experiment.codec.prompt(item.inputs).ids, 0, temperatures) for item in items]
 
     weights = frozen_shapes(policy, mesh), axes.place(policy.declare(), jnp.float32, mesh)
     sizes = config.batch.row_length, config.eval.rows_per_device, config.eval.prompts_per_device

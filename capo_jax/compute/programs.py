@@ -19,7 +19,7 @@ from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.models.transformer import LONG_ROW, declare
 from capo_jax.training import generation, head, meshes, placement
-from capo_jax.training.generation import Prompt
+from capo_jax.training.generation import DecodeRequest
 from capo_jax.training.inference import Runner, score_rows
 from capo_jax.training.step import Recipe, Schedule, make_step, state_shapes
 
@@ -128,7 +128,7 @@ class Decoding(Program):
     """The prefill and the token loop, for a batch of each annotator's `prompts`. `runner` holds shapes."""
 
     runner: Runner
-    prompts: Sequence[Sequence[Prompt]]
+    prompts: Sequence[Sequence[DecodeRequest]]
     steps: int
 
     @functools.cached_property

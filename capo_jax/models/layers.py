@@ -79,7 +79,7 @@ def _backward(saved: tuple, dy_AMF: jax.Array) -> tuple:
 _low_rank.defvjp(_forward, _backward)
 
 
-class Table(Weighted):
+class Embedding(Weighted):
     """An embedding table, or the vocabulary head."""
 
     entries: int

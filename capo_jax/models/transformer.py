@@ -14,7 +14,7 @@ from capo_jax.errors import CapoError
 from capo_jax.models.architecture import Architecture
 from capo_jax.models.attention import Mask, Past, TreeMask
 from capo_jax.models.axes import Tree
-from capo_jax.models.layers import Table
+from capo_jax.models.layers import Embedding
 
 LONG_ROW = 1024  # Beyond this many tokens, no whole mask is made.
 
@@ -85,7 +85,7 @@ class Transformer(nn.Module):
     def declare_head(self) -> None:
         """The caller applies it, to the tokens that it needs."""
         if not self.arch.tied_head:
-            Table(self.arch.vocab_size, self.arch.width, "vocab", name=self.HEAD)()
+            Embedding(self.arch.vocab_size, self.arch.width, "vocab", name=self.HEAD)()
 
     @nn.nowrap
     def head(self, params: Tree) -> jax.Array:

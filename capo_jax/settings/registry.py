@@ -15,7 +15,7 @@ from capo_jax import storage
 from capo_jax.data import contrasts
 from capo_jax.errors import CapoError, look_up, unknown
 from capo_jax.evaluation.item_scores import KEYS
-from capo_jax.evaluation.metrics.answers import Answer
+from capo_jax.evaluation.metrics.answers import ItemAnswer
 from capo_jax.evaluation.metrics.table import METRICS, Metric
 from capo_jax.settings.config import Settings
 from capo_jax.training.objectives import LOSSES
@@ -145,7 +145,9 @@ def hashes(kind: str, names: Iterable[str]) -> dict[str, str]:
 
 def metrics(names: Iterable[str]) -> list[Metric]:
     def entry(own: _Registered) -> Metric:
-        return Metric(own.name, Answer, lambda a: [own(text, a.references) for text in a.texts], own.better, "texts")
+        return Metric(
+            own.name, ItemAnswer, lambda a: [own(text, a.references) for text in a.texts], own.better, "texts"
+        )
 
     return list(map(entry, _find("metric", names)))
 

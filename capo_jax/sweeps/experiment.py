@@ -14,7 +14,7 @@ from capo_jax.errors import CapoError
 from capo_jax.evaluation.evaluator import Evaluator, LabelEvaluator, Scores
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics import style
-from capo_jax.evaluation.metrics.answers import Answer, Case, Fitted
+from capo_jax.evaluation.metrics.answers import Case, Fitted, ItemAnswer
 from capo_jax.methods.backbone import Backbone, find_source
 from capo_jax.methods.decoder.matched import along_temperatures
 from capo_jax.methods.method import Method
@@ -185,7 +185,7 @@ class Experiment(Setup):
 
     def _generation(self, case: Case, method: str, split: str) -> Record:
         """The greedy label and the first sample, beside the human's, for people to read."""
-        answer = Answer(case, self.evaluator.fitted)
+        answer = ItemAnswer(case, self.evaluator.fitted)
         return {
             "split": split,
             "item": case.item.id,

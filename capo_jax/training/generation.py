@@ -31,7 +31,7 @@ _NARROWINGS = (2, 8)  # By what factors a batch shrinks on a CPU, as its texts e
 _WORTH_NARROWING = 1e11  # Parameters x texts x steps. Below it, compiling another shape takes longer than it saves.
 
 
-class Prompt(NamedTuple):
+class DecodeRequest(NamedTuple):
     """It is continued once at each temperature. `id` is the caller's."""
 
     id: int
@@ -54,7 +54,7 @@ class Shape(NamedTuple):
     samples: int
 
 
-Row = list[Prompt]
+Row = list[DecodeRequest]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,9 @@ class Decoder:
     eos: int
     is_whole: Callable[[Ids], bool] | None = None
 
-    def shape(self, prompts: Sequence[Sequence[Prompt]], adapters: int, per_device: int, row_length: int) -> Shape:
+    def shape(
+        self, prompts: Sequence[Sequence[DecodeRequest]], adapters: int, per_device: int, row_length: int
+    ) -> Shape:
         """One shape for the `prompts` of all adapters: at least `per_device` of them, and more if there is room."""
         length = statistics.fmean(len(prompt.ids) for own in prompts for prompt in own)
         shards, samples = meshes.batch_shards(self.mesh), len(prompts[0][0].temperatures)
@@ -169,7 +171,7 @@ class Decoder:
         return Continuation(text, self.eos in ids) if self.eos in ids or len(ids) == self.steps else None
 
 
-def deal(prompts: Sequence[Prompt], shape: Shape) -> list[list[Row]]:
+def deal(prompts: Sequence[DecodeRequest], shape: Shape) -> list[list[Row]]:
     """One adapter's rows for each batch. In each round the longest prompt goes to the shortest row."""
     rows: list[Row] = [[] for _ in range(_round_up(math.ceil(len(prompts) / shape.per_row), shape.rows))]
     by_length = sorted(prompts, key=lambda prompt: -len(prompt.ids))

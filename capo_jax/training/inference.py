@@ -21,7 +21,7 @@ from capo_jax.models.axes import Tree, constrain
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import bucket, check_bounds
 from capo_jax.training import generation, meshes, placement
-from capo_jax.training.generation import Continuation, Decoder, Prompt
+from capo_jax.training.generation import Continuation, Decoder, DecodeRequest
 from capo_jax.training.scoring import response_logprobs
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ def generate_together(
     """What each runner's `generate` gives for its prompts."""
     numbers = itertools.count()
     prompts = [
-        [Prompt(next(numbers), *pair, tuple(own.temperatures)) for pair in zip(own.ids, own.seeds, strict=True)]
+        [DecodeRequest(next(numbers), *pair, tuple(own.temperatures)) for pair in zip(own.ids, own.seeds, strict=True)]
         for _, own in requests
     ]
     wanted = {i: (runner.batch_key, len(own.temperatures)) for i, (runner, own) in enumerate(requests) if own.ids}
@@ -213,7 +213,7 @@ def _rows_of(groups: Sequence[ResponseGroup], length: int) -> list[list[_Piece]]
 
 
 def _generate(
-    decoder: Decoder, runners: Sequence[Runner], prompts: Sequence[Sequence[Prompt]], title: str | None
+    decoder: Decoder, runners: Sequence[Runner], prompts: Sequence[Sequence[DecodeRequest]], title: str | None
 ) -> dict[int, list[Continuation]]:
     """By the prompt's id. `prompts` holds each runner's."""
     first, every = runners[0], [prompt.ids for own in prompts for prompt in own]

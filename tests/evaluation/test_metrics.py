@@ -14,7 +14,7 @@ from capo_jax.evaluation import baselines
 from capo_jax.evaluation.baselines import Histories
 from capo_jax.evaluation.evaluator import Evaluator, Scores
 from capo_jax.evaluation.metrics import attribution, labels, style
-from capo_jax.evaluation.metrics.answers import Answer, Case, Fitted
+from capo_jax.evaluation.metrics.answers import Case, Fitted, ItemAnswer
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 
 NLI, SCALE = DATA_SETS["varierr"].task, DATA_SETS["paraphrase"].task
@@ -71,7 +71,7 @@ def test_one_voice_for_all_is_at_chance_and_matches_the_libraries(corpus, evalua
         assert totals[metric] == pytest.approx(0.25)
     assert min(row["value"] for row in scores.matrices if row["column"] == "Ann3") > 0.8
 
-    own = [Answer(case, evaluator.fitted) for case in cases if case.annotator == "Ann1"]
+    own = [ItemAnswer(case, evaluator.fitted) for case in cases if case.annotator == "Ann1"]
     first = {row["metric"]: row["value"] for row in scores.totals if row["annotator"] == "Ann1"}
     assert first["bleu"] == pytest.approx(
         sacrebleu.corpus_bleu([c.texts[0] for c in own], [[c.references[0] for c in own]]).score

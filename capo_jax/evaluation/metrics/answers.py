@@ -69,7 +69,7 @@ class Fitted:
             self.lineups[author].written.append((text, author))
 
 
-class Answer:
+class ItemAnswer:
     """`texts` are the sampled explanations. There are none where the human gave none to imitate.
 
     Attributes:
@@ -89,7 +89,7 @@ class Answer:
         self.parsed = [text for text in self.texts if text]
         self.likelihoods = self.prediction.likelihoods if self.prediction else []
         self.likelihood = self.likelihood_of(self.annotator)
-        self.others: list[Answer] = []
+        self.others: list[ItemAnswer] = []
         self.vectors: Any = None
 
     def likelihood_of(self, author: str) -> dict[str, float]:
@@ -163,7 +163,7 @@ class Answers:
     def __init__(self, cases: Sequence[Case], fitted: Fitted) -> None:
         self.fitted, self.annotator, self.prediction = fitted, cases[0].annotator, cases[0].prediction
         self.lineup: Any = fitted.lineups.get(self.annotator)
-        self.answers = [Answer(case, fitted) for case in cases]
+        self.answers = [ItemAnswer(case, fitted) for case in cases]
         self.labels = [answer.label for answer in self.answers]
         self.explained = [answer for answer in self.answers if answer.texts]
         self.parsed = [text for answer in self.answers for text in answer.parsed]

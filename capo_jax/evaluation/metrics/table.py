@@ -10,7 +10,7 @@ import numpy as np
 
 from capo_jax.data.words import words
 from capo_jax.evaluation.metrics import labels, soft_labels, style
-from capo_jax.evaluation.metrics.answers import Answer, Answers, Panel
+from capo_jax.evaluation.metrics.answers import Answers, ItemAnswer, Panel
 from capo_jax.evaluation.metrics.soft_labels import ItemLabels
 
 
@@ -18,7 +18,7 @@ from capo_jax.evaluation.metrics.soft_labels import ItemLabels
 class Metric:
     """
     Attributes:
-        of: What `function` takes. Figures of an `Answer` or of `ItemLabels` are kept for each item, and get intervals.
+        of: What `function` takes. Figures of an `ItemAnswer` or `ItemLabels` are kept by item, and get intervals.
         function: Gives a number, or several to be averaged. NaN is no figure.
         better: "higher", "lower", or "zero" if that is the aim.
         needs: The attributes of its argument without which there is no figure.
@@ -39,7 +39,7 @@ class Metric:
 
 
 def _likelihood(name: str, weight: str = "", shown: str = "", heading: str = "") -> Metric:
-    return Metric(name, Answer, lambda a: a.likelihood[name], "lower", "likelihood", shown, heading, weight)
+    return Metric(name, ItemAnswer, lambda a: a.likelihood[name], "lower", "likelihood", shown, heading, weight)
 
 
 def _style(feature: str) -> Metric:
@@ -62,36 +62,39 @@ _NAMED, _SAMPLED, _STYLED = "texts lineup", "texts prediction", "parsed predicti
 
 # fmt: off
 METRICS = {metric.name: metric for metric in [
-    Metric("attribution", Answer, Answer.attribution, needs=_NAMED, shown=_MAIN),
+    Metric("attribution", ItemAnswer, ItemAnswer.attribution, needs=_NAMED, shown=_MAIN),
     _likelihood("nll", "tokens", _MAIN, "NLL"),
-    Metric("energy_score", Answer, Answer.energy_score, "lower", shown=_MAIN, heading="energy"),
-    Metric("identification", Answer, Answer.identified, needs="likelihood others", shown=_MAIN, heading="identified",
-           weight="responses"),
-    Metric("swap_gap", Answer, Answer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
+    Metric("energy_score", ItemAnswer, ItemAnswer.energy_score, "lower", shown=_MAIN, heading="energy"),
+    Metric("identification", ItemAnswer, ItemAnswer.identified, needs="likelihood others", shown=_MAIN,
+           heading="identified", weight="responses"),
+    Metric("swap_gap", ItemAnswer, ItemAnswer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
     _likelihood("nll_label", "label_tokens", "table", "label"),
     _likelihood("nll_explanation", "explanation_tokens", "table", "expl."),
-    Metric("preference_margin", Answer, lambda a: [x.logprob - y.logprob for x, y in a.pairs],
+    Metric("preference_margin", ItemAnswer, lambda a: [x.logprob - y.logprob for x, y in a.pairs],
            needs="pairs", shown=_MAIN, heading="margin"),
-    Metric("preference_accuracy", Answer, lambda a: [x.logprob / x.tokens > y.logprob / y.tokens for x, y in a.pairs],
+    Metric("preference_accuracy", ItemAnswer,
+           lambda a: [x.logprob / x.tokens > y.logprob / y.tokens for x, y in a.pairs],
            needs="pairs"),
-    Metric("label_accuracy", Answer, lambda a: a.label in a.gold, needs="prediction", shown=_MAIN, heading="accuracy"),
+    Metric("label_accuracy", ItemAnswer, lambda a: a.label in a.gold, needs="prediction", shown=_MAIN,
+           heading="accuracy"),
     _likelihood("bits_per_byte", "bytes", "headline"),
     *map(_likelihood, ("tokens", "label_tokens", "explanation_tokens", "bytes", "responses")),
-    Metric("rouge_l", Answer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="table headline", heading="ROUGE-L"),
-    Metric("rouge_1", Answer, lambda a: a.rouge["rouge1"], needs=_SAMPLED),
-    Metric("rouge_2", Answer, lambda a: a.rouge["rouge2"], needs=_SAMPLED),
-    Metric("parse_rate", Answer, lambda a: [output.label is not None for output in a.outputs],
+    Metric("rouge_l", ItemAnswer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="table headline",
+           heading="ROUGE-L"),
+    Metric("rouge_1", ItemAnswer, lambda a: a.rouge["rouge1"], needs=_SAMPLED),
+    Metric("rouge_2", ItemAnswer, lambda a: a.rouge["rouge2"], needs=_SAMPLED),
+    Metric("parse_rate", ItemAnswer, lambda a: [output.label is not None for output in a.outputs],
            needs="prediction", shown="table headline", heading="parsed"),
-    Metric("stop_rate", Answer, lambda a: [output.stopped for output in a.outputs],
+    Metric("stop_rate", ItemAnswer, lambda a: [output.stopped for output in a.outputs],
            needs="prediction", shown="table", heading="stopped"),
-    Metric("attribution_excess", Answer, lambda a: a.attribution() - a.attribution(human=True),
+    Metric("attribution_excess", ItemAnswer, lambda a: a.attribution() - a.attribution(human=True),
            "zero", f"{_NAMED} prediction"),
-    Metric("attribution_plain", Answer, lambda a: a.attribution("plain"), needs=_NAMED),
-    Metric("attribution_embedding", Answer, lambda a: a.attribution("embedding"), needs=f"{_NAMED} embed"),
-    Metric("attribution_accuracy", Answer, lambda a: a.taken_for[a.annotator], needs=_NAMED),
-    Metric("copy_rate", Answer, lambda a: [text in a.fitted.seen for text in a.texts], "lower", "texts"),
-    Metric("words", Answer, lambda a: [len(words(text)) for text in a.parsed], needs="parsed"),
-    Metric("embedding_similarity", Answer, Answer.similarity, needs=f"{_SAMPLED} embed"),
+    Metric("attribution_plain", ItemAnswer, lambda a: a.attribution("plain"), needs=_NAMED),
+    Metric("attribution_embedding", ItemAnswer, lambda a: a.attribution("embedding"), needs=f"{_NAMED} embed"),
+    Metric("attribution_accuracy", ItemAnswer, lambda a: a.taken_for[a.annotator], needs=_NAMED),
+    Metric("copy_rate", ItemAnswer, lambda a: [text in a.fitted.seen for text in a.texts], "lower", "texts"),
+    Metric("words", ItemAnswer, lambda a: [len(words(text)) for text in a.parsed], needs="parsed"),
+    Metric("embedding_similarity", ItemAnswer, ItemAnswer.similarity, needs=f"{_SAMPLED} embed"),
 
     Metric("micro_f1", ItemLabels, lambda i: i.gold[i.shares.argmax()] == i.gold.max(),
            shown="labels receipt baselines", heading="F1"),

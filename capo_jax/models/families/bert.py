@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from capo_jax.models.architecture import Architecture, require
 from capo_jax.models.attention import KVCache, Past, attend, split_heads
-from capo_jax.models.layers import Linear, Norm, Table, embed
+from capo_jax.models.layers import Embedding, Linear, Norm, embed
 from capo_jax.models.transformer import TokenLayout, Transformer
 
 
@@ -49,7 +49,7 @@ class Bert(Transformer):
         sizes = (arch.vocab_size, arch.max_positions + self.FIRST_POSITION, self.SEGMENTS)
         ids = (tokens_BT, layout.positions_BT + self.FIRST_POSITION, jnp.zeros_like(tokens_BT))
         words, positions, segments = (
-            embed(Table(size, arch.width, name=name)(), ids_BT, self.dtype)
+            embed(Embedding(size, arch.width, name=name)(), ids_BT, self.dtype)
             for name, size, ids_BT in zip(self.TABLES, sizes, ids, strict=True)
         )
         x_BTD = Norm(arch.norm_epsilon, centred=True, name="embeddings.LayerNorm")(words + positions + segments)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from capo_jax.models.architecture import Architecture, require
 from capo_jax.models.attention import KVCache, Past, attend, split_heads
-from capo_jax.models.layers import Linear, Norm, Table, embed
+from capo_jax.models.layers import Embedding, Linear, Norm, embed
 from capo_jax.models.transformer import TokenLayout, Transformer
 
 
@@ -45,8 +45,10 @@ class GPTNeo(Transformer):
         self, tokens_BT: jax.Array, layout: TokenLayout, past: Past | None = None
     ) -> tuple[jax.Array, KVCache]:
         arch = self.arch
-        x_BTD = embed(Table(arch.vocab_size, arch.width, "vocab", name="wte")(), tokens_BT, self.dtype, layout.soft_BTD)
-        x_BTD += embed(Table(arch.max_positions, arch.width, name="wpe")(), layout.positions_BT, self.dtype)
+        x_BTD = embed(
+            Embedding(arch.vocab_size, arch.width, "vocab", name="wte")(), tokens_BT, self.dtype, layout.soft_BTD
+        )
+        x_BTD += embed(Embedding(arch.max_positions, arch.width, name="wpe")(), layout.positions_BT, self.dtype)
         x_BTD, cache = self.stack(Block)(x_BTD, layout, past, jnp.array(arch.windows))
         self.declare_head()
         return Norm(arch.norm_epsilon, centred=True, name="ln_f")(x_BTD), cache

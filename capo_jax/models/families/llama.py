@@ -5,7 +5,7 @@ import jax
 
 from capo_jax.models.architecture import Architecture, require
 from capo_jax.models.attention import KVCache, Past, attend, split_heads
-from capo_jax.models.layers import Linear, Norm, Table, embed
+from capo_jax.models.layers import Embedding, Linear, Norm, embed
 from capo_jax.models.rope import read_rope, rotate, rotation
 from capo_jax.models.transformer import TokenLayout, Transformer
 
@@ -50,7 +50,7 @@ class Llama(Transformer):
         self, tokens_BT: jax.Array, layout: TokenLayout, past: Past | None = None
     ) -> tuple[jax.Array, KVCache]:
         arch = self.arch
-        table_VD = Table(arch.vocab_size, arch.width, "vocab", name="embed_tokens")()
+        table_VD = Embedding(arch.vocab_size, arch.width, "vocab", name="embed_tokens")()
         x_BTD = embed(table_VD, tokens_BT, self.dtype, layout.soft_BTD)
         x_BTD, cache = self.stack(Block)(x_BTD, (layout.mask_BTS, *rotation(arch, layout.positions_BT)), past)
         self.declare_head()
