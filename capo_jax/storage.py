@@ -12,7 +12,6 @@ import os
 import pathlib
 import re
 import shutil
-import types
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -261,12 +260,11 @@ def write_sheet(
     path: epath.PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], for_excel: bool = False
 ) -> None:
     """A CSV file in which text stays text. Excel needs a byte-order mark to read it as UTF-8."""
-    lines = ["\ufeff"] if for_excel else []
-    # The writer quotes only the line breaks that it ends lines with, so it gets both and we keep one.
-    writer = csv.writer(types.SimpleNamespace(write=lambda line: lines.append(f"{line[:-2]}\n")))
+    text = io.StringIO()
+    writer = csv.writer(text)
     writer.writerow(map(as_sheet_text, columns))
     writer.writerows([as_sheet_text(row.get(column)) for column in columns] for row in rows)
-    write_text(path, "".join(lines))
+    write_bytes(path, text.getvalue().encode("utf-8-sig" if for_excel else "utf-8"))
 
 
 def write_table(path: epath.PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:

@@ -3,15 +3,13 @@
 import contextlib
 import dataclasses
 import hashlib
-import http.client
 import os
-import urllib.request
 from collections.abc import Mapping
 
+import pooch
 from etils import epath
 
 from capo_jax import storage
-from capo_jax.console import log
 from capo_jax.data.corpus import SPLITS, Corpus
 from capo_jax.data.files import reading
 from capo_jax.data.files.layouts import varierr
@@ -72,20 +70,14 @@ def _fetch(checksums: Mapping[str, str], urls: Mapping[str, str] | None = None) 
     advice = f"Set CAPO_DATA_DIR to a folder that holds these files:{files}"
     for name, checksum in checksums.items():
         path, url = folder / name, urls[name]
-        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
-            continue
-        if given:
+        if not given:
+            try:
+                pooch.retrieve(url, checksum, path.name, path.parent)
+            except (OSError, ValueError) as error:
+                raise CapoError(f"Cannot download {url}: {str(error).rstrip('.')}. {advice}") from error
+        elif not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
             cause = "is not the pinned file (its SHA-256 differs)" if path.exists() else "is missing"
             raise CapoError(f"{path} {cause}. {advice}")
-        log.info("Downloading %s", url)
-        try:  # Not with TFDS's download manager, which has no timeout, and retries for minutes when offline.
-            with urllib.request.urlopen(url, timeout=60) as response:
-                content = response.read()
-            if hashlib.sha256(content).hexdigest() != checksum:
-                raise OSError("its SHA-256 is not the pinned one")
-        except (OSError, http.client.HTTPException) as error:
-            raise CapoError(f"Cannot download {url}: {error}. {advice}") from error
-        storage.write_bytes(path, content)
     return [folder / name for name in checksums]
 
 

@@ -57,7 +57,7 @@ def test_a_download_is_read_and_then_kept(upstream, tmp_path):
     assert load_corpus("varierr").splits["dev"] == (item,)
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "404"), (b"{}", "SHA-256")])
+@pytest.mark.parametrize(("content", "cause"), [(None, "404"), (b"{}", "SHA256")])
 def test_a_failed_download_says_which_files_to_put_where(upstream, content, cause):
     upstream[1].write_bytes(content) if content else upstream[1].unlink()
     with pytest.raises(CapoError, match=cause) as raised:
