@@ -13,11 +13,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from rich import box, progress
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 log = logging.getLogger("capo_jax")
 
 _SECONDS_BETWEEN_LINES = 30
@@ -73,13 +68,15 @@ def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Calla
 
 def _bar(title: str, total: int, done: int) -> Iterator[Callable[[], None]]:
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich import console, progress
+
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
         )
-        with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task(title, total=total, completed=done)
             yield lambda: bar.advance(task)
         return
@@ -101,6 +98,11 @@ def _bar(title: str, total: int, done: int) -> Iterator[Callable[[], None]]:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     """Prints cells as plain text, never as markup, and never shortened to fit the terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(header):
         table.add_column(Text(name), justify="left" if index < text_columns else "right")

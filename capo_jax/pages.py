@@ -3,24 +3,29 @@
 import base64
 import contextlib
 import dataclasses
+import functools
 import io
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Text
 
-from capo_jax import fonts
-from capo_jax.console import warn_once
+from capo_jax import storage
+from capo_jax.console import log, warn_once
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#6a3d9a", "#8c6d31", "#b5bd00")
 
+_FONT = "DejaVu Sans"  # It comes with matplotlib.
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A dollar sign in a name is a dollar sign.
     "font.size": 9,
@@ -34,6 +39,18 @@ _STYLE: dict[Any, Any] = {
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"} | {c: f"\\{c}" for c in "&%$#_{}"}
+
+
+class Section(NamedTuple):
+    """A finding, for the terminal and for a page. `more` are rows that the page folds away under `more_title`."""
+
+    title: str
+    verdict: str
+    note: str
+    header: Sequence[str]
+    rows: list[list[Any]]
+    more_title: str = ""
+    more: Sequence[list[Any]] = ()
 
 
 @dataclasses.dataclass
@@ -55,6 +72,20 @@ class Page:
 
     def figure(self, png: bytes, caption: str) -> None:
         self.blocks.append({"kind": "figure", "png": base64.b64encode(png).decode(), "text": caption})
+
+    def section(self, section: Section) -> None:
+        self.heading(section.title)
+        if section.verdict:
+            self.text(section.verdict, "lead")
+        self.text(section.note)
+        if section.rows:
+            self.table(section.header, section.rows)
+        if section.more:
+            self.table(section.header, section.more, section.more_title)
+
+    def write(self, path: str) -> None:
+        storage.write_text(path, self.html())
+        log.info("The page is %s", path)
 
     def html(self) -> str:
         loader = jinja2.PackageLoader("capo_jax", "templates")
@@ -113,11 +144,28 @@ def add_legend(figure: Figure) -> None:
 
 
 def render(figure: Figure, file_format: str = "png") -> bytes:
+    """matplotlib takes each character from the first of a text's fonts that has it."""
     content, metadata = io.BytesIO(), {"CreationDate": None} if file_format == "pdf" else None
+    ticks = [label for axes in figure.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
+    for text in (*ticks, *figure.findobj(Text)):
+        if not text.get_text().isascii():
+            text.set_fontfamily([_FONT, *sorted(set(map(_font_with, text.get_text())) - {_FONT})])
     with warnings.catch_warnings():
-        if advice := fonts.cover(figure):
-            warn_once(advice)
-            warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         figure.savefig(content, format=file_format, dpi=130, metadata=metadata)
     figure.set_layout_engine("none")  # The layout is now known, and is slow to find again.
     return content.getvalue()
+
+
+@functools.cache
+def _font_with(character: str) -> str:
+    installed = [font for font in font_manager.fontManager.ttflist if not font.name.startswith("Last Resort")]
+    for font in sorted(installed, key=lambda font: (font.name != _FONT, font.name)):
+        if os.path.exists(font.fname) and font_manager.get_font(font.fname).get_char_index(ord(character)):
+            return font.name
+    if character.isprintable():
+        warn_once(
+            "No installed font has some characters of a name, so figures show boxes. Install one, such as Noto's "
+            f"(Debian's fonts-noto-core and fonts-noto-cjk), and delete {matplotlib.get_cachedir()}/fontlist-*.json."
+        )
+    return _FONT

@@ -7,10 +7,9 @@ import shlex
 import pytest
 
 import capo_jax
-from capo_jax import storage
-from capo_jax.cli.arguments import parse
+from capo_jax import cli, storage
 from capo_jax.methods.table import METHODS
-from capo_jax.settings.config import DEFAULTS, parse_override
+from capo_jax.settings.config import DEFAULTS, parse_overrides
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "third_party/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,8 +32,7 @@ def test_every_key_method_metric_and_public_name_is_described(finished_run):
 def test_commands_parse_and_links_lead_somewhere(page):
     text = page.read_text().replace("\\\n", " ")
     for command in re.findall(r"^capo (.*)", text, re.M):
-        for key, value in parse(shlex.split(command, comments=True)).overrides.items():
-            parse_override(key, value)
+        parse_overrides(cli.parse(shlex.split(command, comments=True)).keywords.get("overrides", ()))
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists()

@@ -1,11 +1,12 @@
 import warnings
 
+import matplotlib
 import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
-from capo_jax import fonts, pages
+from capo_jax import pages
 
 
 def write_font(path, character):
@@ -26,15 +27,17 @@ def write_font(path, character):
     return str(path)
 
 
-@pytest.mark.parametrize(("name", "advice"), [("Zoë 雾", ""), ("雨", "Noto Sans CJK"), ("दिन", "Noto Sans Devanagari")])
-def test_a_name_gets_an_installed_font_or_the_font_to_install(name, advice, tmp_path_factory, monkeypatch, caplog):
-    path = write_font(tmp_path_factory.mktemp("fonts") / "synthetic.ttf", "雾")
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [path])
-    for cached in (fonts._installed, fonts._families):
-        cached.cache_clear()
-    with pages.plotting(), warnings.catch_warnings(action="error"):  # matplotlib warns of each missing glyph.
+@pytest.mark.parametrize(("name", "is_covered"), [("Zoë\n雾", True), ("雨", False), ("दिन", False)])
+def test_a_name_gets_an_installed_font_or_advice(name, is_covered, tmp_path, monkeypatch, caplog):
+    own = [font for font in font_manager.fontManager.ttflist if font.fname.startswith(matplotlib.get_data_path())]
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", own)
+    font_manager.fontManager.addfont(write_font(tmp_path / "synthetic.ttf", "雾"))
+    monkeypatch.setattr(pages, "_font_with", pages._font_with.__wrapped__)
+    with pages.plotting(), warnings.catch_warnings(action="error"):
         figure, (axes,) = pages.panels(1)
         axes.barh([name, "Al"], [1, 2], label=name)
         pages.add_legend(figure)
         pages.render(figure)
-    assert f"Install {advice}." in caplog.text if advice else not caplog.text
+        if is_covered:
+            figure.savefig(tmp_path / "again.png")  # Here matplotlib would warn of a missing glyph.
+    assert caplog.text.count("fonts-noto-cjk") == (not is_covered)

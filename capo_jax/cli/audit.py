@@ -1,30 +1,34 @@
 """capo audit."""
 
-import argparse
 import pathlib
 
-from capo_jax import pages, storage
 from capo_jax.cli.data import corpus_of
-from capo_jax.console import log, print_json, print_table
-from capo_jax.evaluation.annotators import audit as auditing
-from capo_jax.evaluation.annotators import audit_page
-
-_ROWS_SHOWN = 15
+from capo_jax.cli.options import AsJson, Overrides, PagePath, Source, SourceConfig
+from capo_jax.console import print_json, print_table
 
 
-def audit(args: argparse.Namespace) -> None:
-    found = auditing.audit(corpus_of(args))
-    if args.out or not args.json:
-        path = args.out or f"audit-{pathlib.Path(args.source).stem}.html"
-        storage.write_text(path, audit_page.make_page(found).html())
-        log.info("The page is %s", path)
-    if args.json:
+def audit(
+    source: Source,
+    overrides: Overrides,
+    config: SourceConfig = None,
+    out: PagePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """The quality of each annotator."""
+    from capo_jax import pages
+    from capo_jax.evaluation.annotators import audit as auditing
+    from capo_jax.evaluation.annotators import audit_page
+
+    found = auditing.audit(corpus_of(source, config, overrides))
+    if out or not as_json:
+        audit_page.make_page(found).write(out or f"audit-{pathlib.Path(source).stem}.html")
+    if as_json:
         print_json(found)
         return
     print(audit_page.verdict(found), *(f"Warning: {warning}" for warning in found["warnings"]), sep="\n")
-    for title, text, header, rows in audit_page.sections(found):
-        print(f"\n{title}. {text}\n")
-        if rows:
-            print_table(header, [list(map(pages.show, row)) for row in rows[:_ROWS_SHOWN]])
-        if len(rows) > _ROWS_SHOWN:
-            print(f"The page has {len(rows) - _ROWS_SHOWN} more rows.")
+    for section in audit_page.sections(found):
+        print(f"\n{section.title}. {section.note}\n")
+        if section.rows:
+            print_table(section.header, [list(map(pages.show, row)) for row in section.rows])
+        if section.more:
+            print(f"The page has {len(section.more)} more rows.")

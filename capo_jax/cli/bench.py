@@ -1,36 +1,54 @@
 """capo bench."""
 
-import argparse
 import json
+from typing import Annotated
 
-from capo_jax.cli.configs import workdir_of
-from capo_jax.compute.benchmark import PARTS, Benchmark
-from capo_jax.compute.cell_clock import time_cell
-from capo_jax.compute.topologies import GIB
+from typer import Option
+
+from capo_jax.cli.options import AsJson, CellNumber, Config, Overrides, positive
 from capo_jax.console import print_table
 from capo_jax.errors import look_up
-from capo_jax.settings.config import make_config
 from capo_jax.storage import Record
-from capo_jax.sweeps.experiment import Experiment
-from capo_jax.sweeps.sweeps import run_experiment
 
 
-def bench(args: argparse.Namespace) -> None:
-    parts = [name for name in args.parts.split(",") if name not in ("", "capo")]
-    for name in parts:
+def bench(
+    config: Config,
+    overrides: Overrides,
+    cell: CellNumber = None,
+    parts: Annotated[
+        str, Option(help="What to time: these, prediction, scaling and cell. capo is always timed.")
+    ] = "capo,sft,reference,decoding,pipeline",
+    seconds: Annotated[float, Option(parser=positive, metavar="NUMBER", help="For each part.")] = 20.0,
+    trace: Annotated[
+        str | None, Option(metavar="FOLDER", help="Write a profiler trace of the CAPO steps here.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """The speed of each stage."""
+    from capo_jax.cli.configs import workdir_of
+    from capo_jax.compute.benchmark import PARTS, Benchmark
+    from capo_jax.compute.cell_clock import time_cell
+    from capo_jax.settings.config import make_config
+    from capo_jax.sweeps.experiment import Experiment
+    from capo_jax.sweeps.sweeps import run_experiment
+
+    names = [name for name in parts.split(",") if name not in ("", "capo")]
+    for name in names:
         look_up({**PARTS, "cell": time_cell}, name, "part of the benchmark")
-    config = make_config(workdir_of(args).cell(args.cell).settings)
-    found = Benchmark(Experiment(config), args.seconds).run([name for name in parts if name != "cell"], args.trace)
-    if "cell" in parts:
-        config.wandb.mode = config.wandb.mode.replace("online", "offline")
-        found["cell"] = time_cell(lambda workdir: run_experiment(config, workdir, "bench"))
-    if args.json:
+    settings = make_config(workdir_of(config, overrides).cell(cell).settings)
+    found = Benchmark(Experiment(settings), seconds).run([name for name in names if name != "cell"], trace)
+    if "cell" in names:
+        settings.wandb.mode = settings.wandb.mode.replace("online", "offline")
+        found["cell"] = time_cell(lambda workdir: run_experiment(settings, workdir, "bench"))
+    if as_json:
         print(json.dumps(found, indent=2))
     else:
         _print(found)
 
 
 def _print(found: Record) -> None:
+    from capo_jax.compute.topologies import GIB
+
     def of_step(step: Record) -> str:
         return (
             f"{step['tokens_per_second']:,.0f} useful tokens/s, rows {step['row_fill']:.1%} full, "

@@ -1,26 +1,34 @@
 """capo data check, dump and pairs."""
 
-import argparse
+from __future__ import annotations
+
 import json
+from typing import TYPE_CHECKING, Literal
 
+from capo_jax.cli.options import AsJson, Config, Overrides, Source, SourceConfig
 from capo_jax.console import log, print_table
-from capo_jax.data.builders import load_corpus
-from capo_jax.data.corpus import Corpus
-from capo_jax.data.files.options import ReadOptions
-from capo_jax.data.summary import summarize
-from capo_jax.settings.config import load_config, make_config, parse_override
+
+if TYPE_CHECKING:
+    from capo_jax.data.corpus import Corpus
 
 
-def corpus_of(args: argparse.Namespace) -> Corpus:
-    """`args.source`, read as the `data.` keys of the config and its overrides say."""
-    overrides = {key: parse_override(key, text) for key, text in args.overrides.items()}
-    config = load_config(args.config, overrides) if args.config else make_config(overrides)
-    return load_corpus(args.source, ReadOptions.of(config.data))
+def corpus_of(source: str, config: str | None, overrides: list[str]) -> Corpus:
+    """`source`, read as the `data.` keys of the config and its overrides say."""
+    from capo_jax.data.builders import load_corpus
+    from capo_jax.data.files.options import ReadOptions
+    from capo_jax.settings.config import load_config, make_config, parse_overrides
+
+    changed = parse_overrides(overrides)
+    settings = load_config(config, changed) if config else make_config(changed)
+    return load_corpus(source, ReadOptions.of(settings.data))
 
 
-def check(args: argparse.Namespace) -> None:
-    summary = summarize(corpus_of(args))
-    if args.json:
+def check(source: Source, overrides: Overrides, config: SourceConfig = None, as_json: AsJson = False) -> None:
+    """Counts and warnings."""
+    from capo_jax.data.summary import summarize
+
+    summary = summarize(corpus_of(source, config, overrides))
+    if as_json:
         print(json.dumps(summary, indent=2))
         return
     for name, roles in summary["columns"].items():
@@ -33,7 +41,7 @@ def check(args: argparse.Namespace) -> None:
         | {f"label {name}": count for name, count in counts["labels"].items()}
         for counts in summary["splits"].values()
     ]
-    print_table([args.source, *summary["splits"]], ([name, *(c[name] for c in columns)] for name in columns[0]))
+    print_table([source, *summary["splits"]], ([name, *(c[name] for c in columns)] for name in columns[0]))
     traits = f" Annotator traits: {', '.join(summary['traits'])}." if summary["traits"] else ""
     print(f"\nThe split is {summary['split']}, and the labels are {summary['scale']}.{traits}")
     print(f"One prompt and response:\n\n{summary['example']}\n")
@@ -41,8 +49,9 @@ def check(args: argparse.Namespace) -> None:
         print(f"Warning: {warning}")
 
 
-def dump(args: argparse.Namespace) -> None:
-    corpus = corpus_of(args)
+def dump(source: Source, overrides: Overrides, config: SourceConfig = None) -> None:
+    """Every annotation, as JSON lines."""
+    corpus = corpus_of(source, config, overrides)
     for warning in corpus.notes.get("warnings", []):
         log.warning("%s", warning)
     for split, items in corpus.splits.items():
@@ -53,15 +62,16 @@ def dump(args: argparse.Namespace) -> None:
                 print(json.dumps({"split": split, "item": item.id, **fields, "inputs": item.inputs}))
 
 
-def pairs(args: argparse.Namespace) -> None:
+def pairs(config: Config, overrides: Overrides, split: Literal["train", "dev", "test"] = "train") -> None:
+    """Preference pairs, as JSON lines in TRL's format."""
     from capo_jax.cli.configs import config_of
     from capo_jax.sweeps.experiment import Experiment
 
-    experiment = Experiment(config_of(args), dry=True)
+    experiment = Experiment(config_of(config, overrides), dry=True)
     task, policy = experiment.corpus.task, experiment.contrast_policy
     # Only a chat template needs the model's files.
     prompt_of = experiment.codec.prompt_text if experiment.config.model.chat_template else task.prompt
-    for item in experiment.corpus.splits[args.split]:
+    for item in experiment.corpus.splits[split]:
         for target in (a for a in item.annotations if a.annotator in experiment.annotators):
             for contrast in (item.annotations[index] for index in sorted(policy.contrasts(item, target))):
                 chosen, rejected = (task.response(a.label, a.explanation) for a in (target, contrast))

@@ -1,39 +1,55 @@
 """capo analyze and capo judge."""
 
-import argparse
+from __future__ import annotations
+
 import dataclasses
 import pathlib
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from capo_jax import seeds, storage
+from typer import Argument, Option
+
+from capo_jax import storage
 from capo_jax.cli.data import corpus_of
+from capo_jax.cli.options import AsJson, CellNumber, Overrides, PagePath, Source, SourceConfig, StoredWorkdir, positive
 from capo_jax.console import log, print_json, print_table
-from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, unknown
-from capo_jax.evaluation.annotators import analysis, analysis_page
-from capo_jax.evaluation.item_scores import HUMAN
-from capo_jax.evaluation.judges import judging, sheets
-from capo_jax.evaluation.judges.judging import Lineup, Trial
-from capo_jax.evaluation.judges.language_models import EndpointJudge, LocalJudge
-from capo_jax.methods.backbone import Backbone, find_source
-from capo_jax.methods.table import METHODS
-from capo_jax.models.embedder import Embedder
-from capo_jax.settings.config import make_config
-from capo_jax.sweeps.experiment import Experiment
-from capo_jax.workdir.folder import Workdir
+
+if TYPE_CHECKING:
+    from capo_jax.evaluation.judges.judging import Lineup, Trial
+    from capo_jax.workdir.folder import Workdir
 
 
-def analyze(args: argparse.Namespace) -> None:
-    corpus = corpus_of(args)
-    if args.shuffle_authors:
-        splits = {split: tuple(shuffle_authors(items, args.seed)) for split, items in corpus.splits.items()}
+Split = Annotated[Literal["dev", "test"] | None, Option(help="Default: the run's first.")]
+Examples = Annotated[int, Option(min=1, help="Shown of each annotator.")]
+MaxItems = Annotated[int | None, Option(min=1, help="Judge a random subset.")]
+
+
+def analyze(
+    source: Source,
+    overrides: Overrides,
+    config: SourceConfig = None,
+    encoder: Annotated[str, Option(help="A BERT.")] = "sentence-transformers/all-MiniLM-L6-v2",
+    out: PagePath = None,
+    shuffled: Annotated[bool, Option("--shuffle-authors", help="In each item, to see no signal.")] = False,
+    seed: int = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Is there a stable annotator signal?"""
+    from capo_jax.data.contrasts import shuffle_authors
+    from capo_jax.evaluation.annotators import analysis, analysis_page
+    from capo_jax.methods.backbone import find_source
+    from capo_jax.models.embedder import Embedder
+
+    corpus = corpus_of(source, config, overrides)
+    if shuffled:
+        splits = {split: tuple(shuffle_authors(items, seed)) for split, items in corpus.splits.items()}
         corpus = dataclasses.replace(corpus, name=f"{corpus.name}, authors shuffled", splits=splits)
-    found = analysis.analyze(corpus, Embedder(find_source(args.encoder)), args.seed)
-    if args.out or not args.json:
-        path = args.out or f"analysis-{pathlib.Path(args.source).stem}{'-shuffled' * args.shuffle_authors}.html"
-        storage.write_text(path, analysis_page.make_page(found).html())
-        log.info("The page is %s", path)
-    if args.json:
+    found = analysis.analyze(corpus, Embedder(find_source(encoder)), seed)
+    if out or not as_json:
+        analysis_page.make_page(found).write(
+            out or f"analysis-{pathlib.Path(source).stem}{'-shuffled' * shuffled}.html"
+        )
+    if as_json:
         print_json(found)
         return
     print(analysis_page.verdict(found), end="\n\n")
@@ -45,34 +61,74 @@ def analyze(args: argparse.Namespace) -> None:
     print(f"Krippendorff's alpha {found['alpha']:.3f}.")
 
 
-def judge_model(args: argparse.Namespace) -> None:
-    workdir = Workdir.open(args.workdir)
-    lineup, trials = _trials(workdir, args)
+def judge_model(
+    workdir: StoredWorkdir,
+    model: Annotated[str, Option(help="A hub name or a folder, or the model's name at the endpoint.")],
+    endpoint: Annotated[str | None, Option(help="An OpenAI-compatible URL. Its key: OPENAI_API_KEY.")] = None,
+    timeout: Annotated[float, Option(parser=positive, metavar="NUMBER", help="Seconds for a request.")] = 60.0,
+    retries: Annotated[int, Option(min=0)] = 5,
+    cell: CellNumber = None,
+    split: Split = None,
+    examples: Examples = 5,
+    max_items: MaxItems = None,
+    seed: int = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Ask a language model."""
+    from capo_jax.evaluation.judges import judging
+    from capo_jax.evaluation.judges.language_models import EndpointJudge, LocalJudge
+    from capo_jax.methods.backbone import Backbone, find_source
+    from capo_jax.settings.config import make_config
+    from capo_jax.workdir.folder import Workdir
+
+    folder = Workdir.open(workdir)
+    lineup, trials = _trials(folder, cell, split, examples, max_items, seed)
     judge: judging.Judge
-    if args.endpoint:
-        judge = EndpointJudge(args.endpoint, args.model, workdir.root / "judge" / "answers", args.timeout, args.retries)
+    if endpoint:
+        judge = EndpointJudge(endpoint, model, folder.root / "judge" / "answers", timeout, retries)
     else:
-        backbone = Backbone(make_config({}), find_source(args.model))
+        backbone = Backbone(make_config({}), find_source(model))
         judge = LocalJudge(backbone.runner({}), backbone.make_tokenizer(trial.explanation for trial in trials))
     guesses = judging.ask(judge, lineup, trials)
-    report = {"judge": args.model, "chance": 1 / len(lineup.examples), "methods": judging.accuracies(trials, guesses)}
+    report = {"judge": model, "chance": 1 / len(lineup.examples), "methods": judging.accuracies(trials, guesses)}
     verdicts = [{**trial._asdict(), "guess": guess} for trial, guess in zip(trials, guesses, strict=True)]
-    path = workdir.root / "judge" / f"verdicts-{storage.digest([args.model, verdicts])}.json"
-    storage.write_json(path, {**report, "cell": workdir.cell(args.cell).index, "trials": verdicts})
+    path = folder.root / "judge" / f"verdicts-{storage.digest([model, verdicts])}.json"
+    storage.write_json(path, {**report, "cell": folder.cell(cell).index, "trials": verdicts})
     log.info("Each verdict is in %s", path)
-    _print_report(report, args.json)
+    _print_report(report, as_json)
 
 
-def judge_sheet(args: argparse.Namespace) -> None:
-    out = pathlib.Path(args.out).expanduser()
-    sheets.write_sheets(*_trials(Workdir.open(args.workdir), args), out)
-    print(f"Give each judge {out / 'sheet.csv'} and {out / 'examples.csv'}. Keep {out / 'key.json'} from them.")
+def judge_sheet(
+    workdir: StoredWorkdir,
+    out: Annotated[str, Option(help="A folder for the sheet, the examples and the key.")],
+    cell: CellNumber = None,
+    split: Split = None,
+    examples: Examples = 5,
+    max_items: MaxItems = None,
+    seed: int = 0,
+) -> None:
+    """Write a blind sheet for people."""
+    from capo_jax.evaluation.judges import sheets
+    from capo_jax.workdir.folder import Workdir
+
+    folder = pathlib.Path(out).expanduser()
+    sheets.write_sheets(*_trials(Workdir.open(workdir), cell, split, examples, max_items, seed), folder)
+    print(
+        f"Give each judge {folder / 'sheet.csv'} and {folder / 'examples.csv'}. Keep {folder / 'key.json'} from them."
+    )
 
 
-def judge_read(args: argparse.Namespace) -> None:
-    report = sheets.score_sheets([pathlib.Path(path) for path in args.sheets], pathlib.Path(args.key))
-    _print_report(report, args.json)
-    if not args.json:
+def judge_read(
+    filled: Annotated[list[str], Argument(metavar="SHEETS...", help="One for each judge.")],
+    key: Annotated[str, Option(help="The key.json of the sheet.")],
+    as_json: AsJson = False,
+) -> None:
+    """Score filled sheets."""
+    from capo_jax.evaluation.judges import sheets
+
+    report = sheets.score_sheets([pathlib.Path(path) for path in filled], pathlib.Path(key))
+    _print_report(report, as_json)
+    if not as_json:
         if report["agreement"]:
             print("Judges agree on {share:.0%} of rows (mean Cohen's kappa {kappa:.2f}).".format(**report["agreement"]))
         for path, count in report["blank"].items():
@@ -80,11 +136,20 @@ def judge_read(args: argparse.Namespace) -> None:
                 print(f"{path}: {count} rows are blank, and were not scored.")
 
 
-def _trials(workdir: Workdir, args: argparse.Namespace) -> tuple[Lineup, list[Trial]]:
+def _trials(
+    workdir: Workdir, cell: int | None, split: str | None, examples: int, max_items: int | None, seed: int
+) -> tuple[Lineup, list[Trial]]:
     """The human's explanation and each method's first sample, on a seeded choice of items."""
-    _, record = workdir.finished(args.cell)
+    from capo_jax import seeds
+    from capo_jax.evaluation.item_scores import HUMAN
+    from capo_jax.evaluation.judges.judging import Lineup, Trial
+    from capo_jax.methods.table import METHODS
+    from capo_jax.settings.config import make_config
+    from capo_jax.sweeps.experiment import Experiment
+
+    _, record = workdir.finished(cell)
     config = make_config(record["settings"])
-    split = args.split or config.eval.splits[0]
+    split = split or config.eval.splits[0]
     if split not in config.eval.splits:
         raise unknown("split of this run", split, config.eval.splits)
     corpus = Experiment(config).whole_corpus
@@ -92,15 +157,17 @@ def _trials(workdir: Workdir, args: argparse.Namespace) -> tuple[Lineup, list[Tr
     rows = [row for row in rows if row["split"] == split and METHODS[row["method"]].explains]
     if not rows:
         raise CapoError(f"No method of this run wrote explanations on {split}.")
-    kept = set(sorted({row["item"] for row in rows}, key=lambda item: seeds.derive(args.seed, item))[: args.max_items])
+    kept = set(sorted({row["item"] for row in rows}, key=lambda item: seeds.derive(seed, item))[:max_items])
     generated = [Trial(*(row[field] for field in Trial._fields)) for row in rows if row["item"] in kept]
     items = {item.id: item for item in corpus.splits[split]}
     cases = dict.fromkeys((trial.annotator, trial.item) for trial in generated)
     human = [Trial(HUMAN, name, item, " ".join(items[item].by(name)[0].explanation.split())) for name, item in cases]
-    return Lineup(corpus.splits["train"], args.examples, args.seed), human + generated
+    return Lineup(corpus.splits["train"], examples, seed), human + generated
 
 
 def _print_report(report: dict[str, Any], as_json: bool) -> None:
+    from capo_jax.evaluation.item_scores import HUMAN
+
     if as_json:
         print_json(report)
         return

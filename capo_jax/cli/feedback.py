@@ -1,32 +1,50 @@
 """capo adapt and capo correct."""
 
-import argparse
+from __future__ import annotations
+
 import contextlib
 import importlib
 import pathlib
 import re
 import shlex
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
 
 from capo_jax import storage
-from capo_jax.cli.configs import overrides_of
+from capo_jax.cli.options import CellNumber, Items, Method, NewWorkdir, Overrides, StoredWorkdir
 from capo_jax.console import log, plain, print_table
-from capo_jax.data.tasks import Answer, Task
-from capo_jax.evaluation.item_scores import EVERYONE
-from capo_jax.report.comparisons import compare
-from capo_jax.report.table import number, with_interval
-from capo_jax.training import hosts
-from capo_jax.use import adapting
-from capo_jax.use.correcting import Proposal, Review
-from capo_jax.use.trained import TrainedCell
+
+if TYPE_CHECKING:
+    from capo_jax.data.tasks import Answer, Task
+    from capo_jax.use.correcting import Proposal
+
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def adapt(args: argparse.Namespace) -> None:
+def adapt(
+    start: Annotated[str, Argument(metavar="RUN", help="The work directory to go on from. It is left as it is.")],
+    annotator: Annotated[str, Option(help="Whose annotations to use.")],
+    source: Annotated[str, Option("--input", help="A file, a folder or a data set's name.")],
+    workdir: NewWorkdir,
+    overrides: Overrides,
+    method: Annotated[str, Option(help="The model to go on from, or base (default: own, shared or pooled).")] = "",
+    cell: CellNumber = None,
+) -> None:
+    """Learn a new person, or corrections, from a few annotations."""
+    from capo_jax.evaluation.item_scores import EVERYONE
+    from capo_jax.report.comparisons import compare
+    from capo_jax.report.table import number, with_interval
+    from capo_jax.settings.config import parse_overrides
+    from capo_jax.training import hosts
+    from capo_jax.use import adapting
+    from capo_jax.use.trained import TrainedCell
+
     hosts.connect()
-    trained = TrainedCell(args.start, args.cell)
-    found, cell = adapting.adapt(trained, args.annotator, args.input, args.workdir, args.method, overrides_of(args))
-    totals, table = found.totals_of([cell], "dev"), compare(found, [[cell]])
+    trained = TrainedCell(start, cell)
+    found, made = adapting.adapt(trained, annotator, source, workdir, method, parse_overrides(overrides))
+    totals, table = found.totals_of([made], "dev"), compare(found, [[made]])
     levels = totals[totals.annotator == EVERYONE].set_index(["method", "metric"]).value
     changes = table[(table.annotator == EVERYONE) & (table.baseline == "unadapted")].set_index("metric")
     rows = [
@@ -35,37 +53,48 @@ def adapt(args: argparse.Namespace) -> None:
         for change in [changes.loc[metric, ["difference", "low", "high"]]]
     ]
     if hosts.is_leader():
-        print_table([args.annotator, "before", "after", "change, with its 95% interval"], rows)
-        print(f"\nOn {changes.loc['nll', 'items']} held-out item(s). The model is in {cell.root}.")
+        print_table([annotator, "before", "after", "change, with its 95% interval"], rows)
+        print(f"\nOn {changes.loc['nll', 'items']} held-out item(s). The model is in {made.root}.")
         if changes.loc["nll", "difference"] > 0:
             print("Warning: held-out NLL rose. Lower adapt.epochs or adapt.learning_rate, or keep the earlier model.")
 
 
-def correct(args: argparse.Namespace) -> None:
+def correct(
+    workdir: StoredWorkdir,
+    annotator: Annotated[str, Option(help="Whose model answers, and who corrects it.")],
+    items: Items,
+    out: Annotated[str, Option(help="A .jsonl file for `capo adapt`. An earlier one is continued.")],
+    method: Method = "capo",
+    cell: CellNumber = None,
+) -> None:
+    """Accept or rewrite a model's answers, the least certain first."""
+    from capo_jax.use.correcting import Review
+    from capo_jax.use.trained import TrainedCell
+
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives `input` the usual editing keys.
-    trained, lines = TrainedCell(args.workdir, args.cell), dict(storage.json_lines(args.input))
-    trained.runner(args.annotator, args.method)
-    out = pathlib.Path(args.out).expanduser()
-    review, saved = Review(trained, args.annotator, out), 0
-    proposals = review.proposals(lines, args.method)
+    trained, lines = TrainedCell(workdir, cell), dict(storage.json_lines(items))
+    trained.runner(annotator, method)
+    path = pathlib.Path(out).expanduser()
+    review, saved = Review(trained, annotator, path), 0
+    proposals = review.proposals(lines, method)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         for index, proposal in enumerate(proposals, start=1):
             _show(f"\nItem {index} of {len(proposals)}\n{trained.task.show(proposal.inputs)}\n")
             if answer := _review(trained.task, proposal):
                 review.save(proposal, answer)
                 saved += 1
-    print(f"\nSaved {saved} answer(s) in {out}. {len(proposals) - saved} item(s) are left.")
-    command = ["capo", "adapt", args.workdir, "--annotator", args.annotator, "--input", str(out), "--workdir", "NEW"]
-    command += ["--cell", str(args.cell)] * (args.cell is not None) + ["--method", args.method] * (
-        args.method != "capo"
-    )
+    print(f"\nSaved {saved} answer(s) in {path}. {len(proposals) - saved} item(s) are left.")
+    command = ["capo", "adapt", workdir, "--annotator", annotator, "--input", str(path), "--workdir", "NEW"]
+    command += ["--cell", str(cell)] * (cell is not None) + ["--method", method] * (method != "capo")
     if saved:
         log.info("To learn from them: %s", shlex.join(command))
 
 
 def _review(task: Task, proposal: Proposal) -> Answer | None:
     """None if the person skips it. Raises EOFError if they quit."""
+    from capo_jax.data.tasks import Answer
+
     output = proposal.output
     if output.label:
         _show(f"The model, {proposal.certainty:.0%} sure:\n{task.response(output.label, output.explanation).rstrip()}")
@@ -86,6 +115,8 @@ def _review(task: Task, proposal: Proposal) -> Answer | None:
 
 
 def _rewrite(task: Task, proposal: Proposal) -> Answer:
+    from capo_jax.data.tasks import Answer
+
     kept, labels = proposal.output.label, list[str]()
     while len(labels) != 1:
         typed = (

@@ -1,75 +1,142 @@
 """capo launch slurm, tpu and wandb, and capo fetch."""
 
-import argparse
+from __future__ import annotations
+
 import os
 import shutil
 import signal
 import subprocess
 import uuid
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
-import jax
+from typer import Option
 
 from capo_jax import storage
-from capo_jax.cli.configs import cells_of, workdir_of
-from capo_jax.compute.topologies import GIB
+from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides
 from capo_jax.console import log
 from capo_jax.errors import CapoError, RunError
-from capo_jax.launch import requirements, scripts
-from capo_jax.launch.scripts import Launch
-from capo_jax.workdir.cells import Cell
-from capo_jax.workdir.folder import Workdir
+
+if TYPE_CHECKING:
+    from capo_jax.launch.scripts import Launch
+    from capo_jax.workdir.cells import Cell
+    from capo_jax.workdir.folder import Workdir
 
 
-def slurm(args: argparse.Namespace) -> None:
-    """One job array for each kind of hardware. A flag wins over the config."""
+NoCheck = Annotated[bool, Option("--no-check", help="Do not first check the models and the work directory.")]
+MaxRestarts = Annotated[int, Option(min=0, help="Give up after this many.")]
+
+
+def slurm(
+    config: Config,
+    overrides: Overrides,
+    workdir: NewWorkdir,
+    numbers: CellNumbers = None,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
+    max_restarts: MaxRestarts = 20,
+    nodes: Annotated[int, Option(min=1, help="For each cell.")] = 1,
+    gpus: Annotated[int, Option(min=0, help="On each node.")] = 0,
+    cpus: Annotated[int | None, Option(min=1, help="On each node.")] = None,
+    memory: Annotated[int | None, Option(min=1, metavar="GIB", help="On each node.")] = None,
+    time: Annotated[str, Option(help="The limit, at which a cell is requeued.")] = "4:00:00",
+    grace: Annotated[int, Option(min=1, help="Seconds for saving before the limit.")] = 180,
+    parallel: Annotated[int | None, Option(min=1, help="The most cells to run at once.")] = None,
+    partition: str | None = None,
+    account: str | None = None,
+    sbatch: Annotated[list[str] | None, Option(metavar="OPTION", help="Others: --sbatch=--qos=long.")] = None,
+) -> None:
+    """Submit a job array over the cells.
+
+    One job array for each kind of hardware. A flag wins over the config.
+    """
+    import jax
+
+    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.launch import requirements, scripts
+
     jax.config.update("jax_platforms", "cpu")  # Not by the environment, which sbatch hands on to the jobs.
-    given = {"nodes": args.nodes if args.nodes > 1 else None, "gres": args.gpus and f"gpu:{args.gpus}"}
-    given |= {"cpus-per-task": args.cpus, "mem": args.memory and f"{args.memory}G", "partition": args.partition}
-    given |= {"time": args.time, "account": args.account}
-    workdir, launches = workdir_of(args), []
-    cells = cells_of(workdir, args)
-    for hardware, own in requirements.by_hardware(cells, "" if args.gpus else None).items():
+    given = {"nodes": nodes if nodes > 1 else None, "gres": gpus and f"gpu:{gpus}"}
+    given |= {"cpus-per-task": cpus, "mem": memory and f"{memory}G", "partition": partition}
+    given |= {"time": time, "account": account}
+    planned, launches = workdir_of(config, overrides, workdir, dry_run), []
+    cells = cells_of(planned, numbers)
+    for hardware, own in requirements.by_hardware(cells, "" if gpus else None).items():
         options = scripts.slurm_options(hardware) | {name: value for name, value in given.items() if value}
-        launches.append(scripts.slurm(workdir, own, options, args.sbatch, args.parallel, args.grace, args.max_restarts))
-    _check(args, workdir, cells)
+        launches.append(scripts.slurm(planned, own, options, sbatch or [], parallel, grace, max_restarts))
+    if not (dry_run or no_check):
+        _check(planned, cells)
     for launch in launches:
-        if _prepare(launch, args, "sbatch"):
-            workdir.save()  # So that `capo status` works while the jobs wait.
+        if _prepare(launch, dry_run, "sbatch"):
+            planned.save()  # So that `capo status` works while the jobs wait.
             _run(launch)
 
 
-def wandb(args: argparse.Namespace) -> None:
-    args.overrides["wandb.mode"] = "online"  # An agent cannot work offline.
-    workdir = workdir_of(args)
-    cells = cells_of(workdir, args)
-    launch = scripts.wandb(workdir, cells)
-    _check(args, workdir, cells)
-    if _prepare(launch, args, "bash"):
+def wandb(
+    config: Config,
+    overrides: Overrides,
+    workdir: NewWorkdir,
+    numbers: CellNumbers = None,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Register a W&B sweep and start an agent."""
+    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.launch import scripts
+
+    planned = workdir_of(config, [*overrides, "wandb.mode=online"], workdir, dry_run)  # An agent cannot work offline.
+    cells = cells_of(planned, numbers)
+    launch = scripts.wandb(planned, cells)
+    if not (dry_run or no_check):
+        _check(planned, cells)
+    if _prepare(launch, dry_run, "bash"):
         _run(launch)
 
 
-def tpu(args: argparse.Namespace) -> None:
-    """One slice of each size, in turn."""
-    workdir, launches, checks = workdir_of(args), [], not (args.dry_run or args.no_check)
-    cells = cells_of(workdir, args)
+def tpu(
+    config: Config,
+    overrides: Overrides,
+    workdir: NewWorkdir,
+    project: Annotated[str, Option()],
+    zone: Annotated[str, Option()],
+    numbers: CellNumbers = None,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
+    max_restarts: MaxRestarts = 20,
+    topology: Annotated[
+        str | None, Option(help="Such as v5e-16, or v5e for the smallest that fits (default: hardware.devices).")
+    ] = None,
+    spot: Annotated[bool, Option("--spot")] = False,
+    name: Annotated[str | None, Option(help="Of the queued resource (default: made from the work directory).")] = None,
+    runtime_version: Annotated[str | None, Option(help="Default: Cloud TPU's for the slice.")] = None,
+    poll_seconds: Annotated[int, Option(min=0)] = 30,
+    gcloud: Annotated[list[str] | None, Option(metavar="FLAG", help="Passed on: --gcloud=--reserved.")] = None,
+) -> None:
+    """Take a Cloud TPU slice, run, and give it back.
+
+    One slice of each size, in turn.
+    """
+    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.launch import requirements, scripts
+
+    planned, launches, checks = workdir_of(config, overrides, workdir, dry_run), [], not (dry_run or no_check)
+    cells = cells_of(planned, numbers)
     settings = {
-        "NAME": args.name
-        or f"capo-{storage.digest([str(workdir.root), args.cells] if args.cells else str(workdir.root))[:8]}",
-        "PROJECT": args.project,
-        "ZONE": args.zone,
-        "RUNTIME": args.runtime_version,
-        **scripts.sort_gcloud_flags([*(["--spot"] if args.spot else []), *args.gcloud]),
-        "POLL_SECONDS": args.poll_seconds,
-        "MAX_RESTARTS": args.max_restarts,
-        "PROBE": workdir.root / f".probe-{uuid.uuid4().hex}" if checks else "",
+        "NAME": name or f"capo-{storage.digest([str(planned.root), numbers] if numbers else str(planned.root))[:8]}",
+        "PROJECT": project,
+        "ZONE": zone,
+        "RUNTIME": runtime_version,
+        **scripts.sort_gcloud_flags([*(["--spot"] if spot else []), *(gcloud or [])]),
+        "POLL_SECONDS": poll_seconds,
+        "MAX_RESTARTS": max_restarts,
+        "PROBE": planned.root / f".probe-{uuid.uuid4().hex}" if checks else "",
     }
     if checks:
         requirements.check_models(cells, os.environ.get("HF_TOKEN") or False)  # Workers get no other login.
-    for hardware, own in requirements.by_hardware(cells, args.topology).items():
-        launches.append(scripts.tpu(workdir, own, hardware.topology, settings, requirements.weight_bytes(own)))
+    for hardware, own in requirements.by_hardware(cells, topology).items():
+        launches.append(scripts.tpu(planned, own, hardware.topology, settings, requirements.weight_bytes(own)))
     for launch in launches:
-        if _prepare(launch, args, "gcloud"):
+        if _prepare(launch, dry_run, "gcloud"):
             bundle = scripts.write_bundle(launch)
             try:
                 _run(launch)
@@ -77,22 +144,28 @@ def tpu(args: argparse.Namespace) -> None:
                 bundle.unlink(missing_ok=True)
 
 
-def fetch(args: argparse.Namespace) -> None:
-    sources = requirements.fetch(cells_of(workdir_of(args), args))
+def fetch(config: Config, overrides: Overrides, numbers: CellNumbers = None) -> None:
+    """Download a config's data and models."""
+    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.compute.topologies import GIB
+    from capo_jax.launch import requirements
+
+    sources = requirements.fetch(cells_of(workdir_of(config, overrides), numbers))
     size = sum(path.stat().st_size for source in sources for path in source.weight_files)
     print(f"The data and {len(sources)} model(s), {size / GIB:.1f} GiB, are in the caches.")
     log.info("A node with no network needs the same HF_HOME and CAPO_CACHE_DIR, and HF_HUB_OFFLINE=1.")
 
 
-def _check(args: argparse.Namespace, workdir: Workdir, cells: Sequence[Cell]) -> None:
-    if not (args.dry_run or args.no_check):
-        requirements.check_models(cells)
-        requirements.check_writable(workdir.root)
+def _check(workdir: Workdir, cells: Sequence[Cell]) -> None:
+    from capo_jax.launch import requirements
+
+    requirements.check_models(cells)
+    requirements.check_writable(workdir.root)
 
 
-def _prepare(launch: Launch, args: argparse.Namespace, program: str) -> bool:
+def _prepare(launch: Launch, dry_run: bool, program: str) -> bool:
     """Writes the files, or in a dry run prints them and returns False."""
-    if args.dry_run:
+    if dry_run:
         for path, text in launch.files.items():
             print(f"# Would write {path}", "" if path.name == "sweep.json" else f"\n{text}", sep="")
         print(f"# Would run: {launch.runner} {launch.script}")

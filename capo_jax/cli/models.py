@@ -1,22 +1,31 @@
 """capo score, generate and export."""
 
-import argparse
 import json
 import pathlib
+from typing import Annotated, Literal
+
+from typer import Option
 
 from capo_jax import storage
-from capo_jax.methods.backbone import Backbone, find_source
-from capo_jax.settings.config import make_config
-from capo_jax.use import requests
-from capo_jax.use.exporting import export_model
-from capo_jax.use.trained import TrainedCell
+from capo_jax.cli.options import CellNumber, Items, Method, StoredWorkdir
+
+Blend = Annotated[str, Option(help="A name, or a blend such as Ann1=0.7,Ann2=0.3.")]
 
 
-def score(args: argparse.Namespace) -> None:
-    lines = dict(storage.json_lines(args.input))
+def score(
+    model: Annotated[str, Option(help="A hub name, a folder or a size preset.")],
+    source: Annotated[str, Option("--input", help='JSON lines: {"prompt": ..., "responses": [...]}')],
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+) -> None:
+    """Log-probabilities of responses."""
+    from capo_jax.methods.backbone import Backbone, find_source
+    from capo_jax.settings.config import make_config
+    from capo_jax.use import requests
+
+    lines = dict(storage.json_lines(source))
     prompts = {place: requests.text_of(line.get("prompt"), place, "prompt") for place, line in lines.items()}
     responses = {place: requests.responses_of(line.get("responses"), place) for place, line in lines.items()}
-    backbone = Backbone(make_config({"model.dtype": args.dtype}), find_source(args.model))
+    backbone = Backbone(make_config({"model.dtype": dtype}), find_source(model))
     tokenizer = backbone.make_tokenizer(text for place in lines for text in (prompts[place], *responses[place]))
     groups = [
         requests.response_group(backbone, tokenizer, requests.encode(tokenizer, prompt, True), responses[place], place)
@@ -26,13 +35,36 @@ def score(args: argparse.Namespace) -> None:
         print(json.dumps({"logprobs": logprobs}))
 
 
-def generate(args: argparse.Namespace) -> None:
-    trained, lines = TrainedCell(args.workdir, args.cell), dict(storage.json_lines(args.input))
-    for answer in requests.generate(trained, lines, args.annotator, args.method, args.temperature, args.seed):
+def generate(
+    workdir: StoredWorkdir,
+    annotator: Blend,
+    items: Items,
+    method: Method = "capo",
+    cell: CellNumber = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    seed: int = 0,
+) -> None:
+    """Labels and explanations for new items."""
+    from capo_jax.use import requests
+    from capo_jax.use.trained import TrainedCell
+
+    trained, lines = TrainedCell(workdir, cell), dict(storage.json_lines(items))
+    for answer in requests.generate(trained, lines, annotator, method, temperature, seed):
         print(json.dumps(answer))
 
 
-def export(args: argparse.Namespace) -> None:
-    out = pathlib.Path(args.out).expanduser().absolute()
-    export_model(TrainedCell(args.workdir, args.cell), args.annotator, args.method, out, args.merge)
-    print(out)
+def export(
+    workdir: StoredWorkdir,
+    annotator: Blend,
+    out: Annotated[str, Option(help="A new or empty folder.")],
+    method: Method = "capo",
+    cell: CellNumber = None,
+    merge: Annotated[bool, Option("--merge", help="Write the whole model, with the adapter added in.")] = False,
+) -> None:
+    """A PEFT adapter, or a merged Hugging Face model."""
+    from capo_jax.use.exporting import export_model
+    from capo_jax.use.trained import TrainedCell
+
+    folder = pathlib.Path(out).expanduser().absolute()
+    export_model(TrainedCell(workdir, cell), annotator, method, folder, merge)
+    print(folder)

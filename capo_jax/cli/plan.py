@@ -1,25 +1,53 @@
 """capo plan."""
 
-import argparse
 import json
+from typing import Annotated
 
-import jax
+from typer import Option
 
-from capo_jax.cli.configs import workdir_of
-from capo_jax.compute.planning import make_plan, smallest_fitting
-from capo_jax.compute.topologies import GIB, find_topologies
+from capo_jax.cli.options import AsJson, CellNumber, Config, Overrides, positive, share
 from capo_jax.console import print_table
 
 
-def plan(args: argparse.Namespace) -> None:
-    settings = workdir_of(args).cell(args.cell).settings
-    name = args.topology or ("" if args.memory_gib else settings["hardware.devices"])
+def plan(
+    config: Config,
+    overrides: Overrides,
+    cell: CellNumber = None,
+    topology: Annotated[
+        str | None, Option(help="Compile for these: h100-8, v5e-16, or h100 for the fewest that fit.")
+    ] = None,
+    utilization: Annotated[float, Option(parser=share, metavar="SHARE", help="Of the peak, for chip-hours.")] = 0.3,
+    memory_gib: Annotated[
+        float | None,
+        Option(
+            parser=positive, metavar="NUMBER", help="That JAX may use of a device (default: the topology's, or here)."
+        ),
+    ] = None,
+    peak_tflops: Annotated[
+        float | None,
+        Option(
+            parser=positive,
+            metavar="NUMBER",
+            help="Of a device (default: the topology's in the model's dtype, or a TPU v5e's).",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Will it fit, and at what cost?"""
+    import jax
+
+    from capo_jax.cli.configs import workdir_of
+    from capo_jax.compute.planning import make_plan, smallest_fitting
+    from capo_jax.compute.topologies import GIB, find_topologies
+
+    settings = workdir_of(config, overrides).cell(cell).settings
+    name = topology or ("" if memory_gib else settings["hardware.devices"])
     if name:
         jax.config.update("jax_platforms", "cpu")  # It only compiles, so it takes no accelerator from a run.
-    topology = smallest_fitting(settings, find_topologies(name)) if name else None
-    memory, peak = args.memory_gib and args.memory_gib * GIB, args.peak_tflops and args.peak_tflops * 1e12
-    found = make_plan(settings, topology, args.utilization, memory, peak)
-    if args.json:
+    devices = smallest_fitting(settings, find_topologies(name)) if name else None
+    memory, peak = memory_gib and memory_gib * GIB, peak_tflops and peak_tflops * 1e12
+    found = make_plan(settings, devices, utilization, memory, peak)
+    if as_json:
         print(json.dumps(found, indent=2))
         return
     mesh, decoding = (", ".join(f"{a} {size}" for a, size in found[key].items()) for key in ("mesh", "decoding_mesh"))

@@ -1,7 +1,7 @@
 """Settings for a whole process, which a library must leave to its caller."""
 
-import argparse
 import ctypes
+import functools
 import glob
 import logging
 import os
@@ -9,23 +9,32 @@ import sys
 import types
 from typing import Any
 
+from capo_jax import storage
+from capo_jax.cli import audit, bench, data, doctor, evaluation, launch, plan, runs, status
 
-def prepare(args: argparse.Namespace) -> None:
+_WITHOUT_MODELS = (
+    *(status.status, status.clean, runs.merge, runs.report, launch.slurm, launch.tpu, launch.wandb),
+    *(data.check, data.dump, audit.audit, evaluation.judge_sheet, evaluation.judge_read),
+)
+
+
+def prepare(call: functools.partial[None]) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):
         # With no TPU here, the TPU library would look for a cloud metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if getattr(args, "topology", None) or args.handler in ("launch:tpu", "launch:fetch"):
+    if call.keywords.get("topology") or call.func in (launch.tpu, launch.fetch):
         os.environ["JAX_PLATFORMS"] = "cpu"  # Such a command only compiles, launches or downloads.
-    _quieten_gpu_plugin(is_needed=args.handler == "plan:plan")
+    _quieten_gpu_plugin(is_needed=call.func is plan.plan)
     logging.getLogger("absl").setLevel(logging.ERROR)
-    if args.uses_models:
-        _keep_torch_out()
+    if call.func in _WITHOUT_MODELS:
+        return
+    _keep_torch_out()
     # A benchmark times a real compile. On several hosts, a hit in one's cache and a miss in another's can deadlock.
-    is_measuring = args.handler in ("bench:bench", "plan:plan", "doctor:doctor")
-    if args.uses_models and not is_measuring and not os.environ.get("CAPO_COORDINATOR"):
+    is_measuring = call.func in (bench.bench, plan.plan, doctor.doctor)
+    if not is_measuring and not os.environ.get("CAPO_COORDINATOR"):
         _keep_compiled_programs()
 
 
@@ -44,8 +53,6 @@ def _quieten_gpu_plugin(is_needed: bool) -> None:
 
 def _keep_compiled_programs() -> None:
     """So that the cells of a sweep, and a restarted run, do not compile the same step again."""
-    from capo_jax import storage
-
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(storage.cache_folder("jax")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 

@@ -1,62 +1,89 @@
 """capo run, sweep, merge and report."""
 
-import argparse
+from __future__ import annotations
+
 import pathlib
+from typing import TYPE_CHECKING, Annotated
 
-from capo_jax.cli.configs import cells_of, config_of, workdir_of
-from capo_jax.compute import forecast
+from typer import Option
+
+from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides, StoredWorkdir
 from capo_jax.console import log, print_table
-from capo_jax.pages import compact
-from capo_jax.report.page import write_report
-from capo_jax.report.table import print_results
-from capo_jax.sweeps import publishing, summaries
-from capo_jax.sweeps.sweeps import Worker, run_experiment
-from capo_jax.training import hosts
-from capo_jax.workdir import versions
-from capo_jax.workdir.folder import Workdir
-from capo_jax.workdir.results import Results
+
+if TYPE_CHECKING:
+    from capo_jax.compute import forecast
+    from capo_jax.workdir.folder import Workdir
+    from capo_jax.workdir.results import Results
 
 
-def run(args: argparse.Namespace) -> None:
-    config = config_of(args)
+Replace = Annotated[bool, Option("--replace", help="Drop the folder's cells that this command does not name.")]
+
+
+def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Replace = False) -> None:
+    """Train and evaluate one experiment."""
+    from capo_jax.cli.configs import config_of
+    from capo_jax.report.table import print_results
+    from capo_jax.sweeps.sweeps import run_experiment
+    from capo_jax.training import hosts
+
+    settings = config_of(config, overrides)
     hosts.connect()
-    found, cell = run_experiment(config, args.workdir, pathlib.Path(args.config).stem, args.replace)
+    found, cell = run_experiment(settings, workdir, pathlib.Path(config).stem, replace)
     if hosts.is_leader():
         print_results(found, cell)
         place = f", as cell {cell.index}" if len(found.workdir.cells) > 1 else ""
         log.info("\nAll metrics are in %s%s", found.workdir.root / "results.csv", place)
 
 
-def sweep(args: argparse.Namespace) -> None:
-    planned = workdir_of(args)
-    cells = cells_of(planned, args)
-    if args.dry_run:
+def sweep(
+    config: Config,
+    overrides: Overrides,
+    workdir: Annotated[str | None, Option(help="Where all files go. Only a dry run can do without.")] = None,
+    numbers: CellNumbers = None,
+    replace: Replace = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Run every cell of a grid."""
+    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.report.table import print_results
+    from capo_jax.sweeps.sweeps import Worker
+    from capo_jax.training import hosts
+    from capo_jax.workdir.results import Results
+
+    planned = workdir_of(config, overrides, workdir, dry_run)
+    cells = cells_of(planned, numbers)
+    if dry_run:
         _print_forecast(planned)
-        if args.replace and args.workdir:
+        if replace and workdir:
             _print_dropped(planned)
         return
     hosts.connect()
     worker = Worker(planned)
     worker.run(cells)
     if worker.finished:
-        found = worker.publish(args.replace)
+        found = worker.publish(replace)
         for cell in worker.finished_in(found) if hosts.is_leader() else ():
             print_results(found, cell)
-        if not args.cells and hosts.is_leader():
+        if not numbers and hosts.is_leader():
             _conclude(planned, found)
     # Of the workers that each take some cells, the last to end writes the report.
-    if args.cells and hosts.is_leader() and _has_ended(planned):
+    if numbers and hosts.is_leader() and _has_ended(planned):
         _conclude(planned, Results.read(planned))
     worker.raise_if_failed()
 
 
 def _conclude(planned: Workdir, found: Results) -> None:
+    from capo_jax.sweeps import summaries
+
     _report(found)
     summaries.log_sweep(planned, found, sorted(planned.root.glob("report/figures/*.png")))
 
 
 def _has_ended(planned: Workdir) -> bool:
     """The folder has results, and each planned cell has failed or has its own on today's data."""
+    from capo_jax.workdir import versions
+    from capo_jax.workdir.folder import Workdir
+
     folder = Workdir.open_or_new(planned.root)
     scored = {cell.index for cell in folder.cells if cell.fingerprints is not None}
     ended = {cell.index for cell in folder.cells if cell.index not in scored and cell.status().state == "failed"}
@@ -64,27 +91,46 @@ def _has_ended(planned: Workdir) -> bool:
     return bool(scored) and all(any(own.index in ended for own in folder.versions_of(cell)) for cell in planned.cells)
 
 
-def merge(args: argparse.Namespace) -> None:
-    found = publishing.merge(args.workdirs, args.out)
+def merge(
+    workdirs: list[str],
+    out: Annotated[str, Option(help="A new folder, or a work directory that gains their cells.")],
+) -> None:
+    """Join work directories, or folders of results."""
+    from capo_jax.sweeps import publishing
+
+    found = publishing.merge(workdirs, out)
     for number, reason in found.stale.items():
         log.warning("Cell %d is stale. %s", number, reason)
     finished, listed = found.totals.cell.nunique(), len(found.workdir.cells)
     print(f"{found.workdir.root} has results for {finished} of its {listed} cells. `capo report` writes their report.")
 
 
-def report(args: argparse.Namespace) -> None:
-    workdir = Workdir.open(args.workdir)
+def report(
+    workdir: StoredWorkdir,
+    select: Annotated[str, Option(help="The dev metric that chooses settings (default: by method).")] = "",
+) -> None:
+    """Write the report again."""
+    from capo_jax.sweeps import publishing
+    from capo_jax.workdir.folder import Workdir
+    from capo_jax.workdir.results import Results
+
+    folder = Workdir.open(workdir)
     # A copy of the top-level files alone is enough, and is left as it is.
-    has_cells = (workdir.root / "cells").exists()
-    _report(publishing.publish(workdir) if has_cells else Results.read(workdir), args.select)
+    has_cells = (folder.root / "cells").exists()
+    _report(publishing.publish(folder) if has_cells else Results.read(folder), select)
 
 
 def _report(found: Results, selection: str = "") -> None:
+    from capo_jax.report.page import write_report
+
     path, sentences = write_report(found, selection)
     print("", *sentences, f"The report is {path}", sep="\n\n")
 
 
 def _print_forecast(workdir: Workdir) -> None:
+    from capo_jax.compute import forecast
+    from capo_jax.pages import compact
+
     def figures(cost: forecast.Cost) -> list[str]:
         return [f"{cost.steps:,}", f"{cost.tokens:,}", f"{cost.flops:.2e}"]
 
@@ -107,6 +153,9 @@ def _print_forecast(workdir: Workdir) -> None:
 
 
 def _print_dropped(planned: Workdir) -> None:
+    from capo_jax.workdir import versions
+    from capo_jax.workdir.folder import Workdir
+
     folder = Workdir.open_or_new(planned.root)
     stale = versions.stale(folder.cells)
     for cell in folder.cells:

@@ -1,26 +1,35 @@
 """capo status and capo clean. They import no JAX, so they are quick on a login node."""
 
-import argparse
+from __future__ import annotations
+
 import collections
 import contextlib
 import json
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
-from rich.filesize import decimal
+from typer import Option
 
 from capo_jax import storage
+from capo_jax.cli.options import AsJson, StoredWorkdir
 from capo_jax.console import log, print_table
 from capo_jax.errors import CapoError
-from capo_jax.settings.config import flatten, make_config
 from capo_jax.storage import Record
-from capo_jax.workdir import cleaning, versions
-from capo_jax.workdir.cells import RECORD_FILE, STATUS_FILE, Cell
-from capo_jax.workdir.folder import Workdir
+
+if TYPE_CHECKING:
+    from capo_jax.workdir.cells import Cell
+    from capo_jax.workdir.folder import Workdir
 
 
-def status(args: argparse.Namespace) -> None:
-    workdir = Workdir.open(args.workdir).refreshed()
-    usage, stale = cleaning.Usage(workdir), versions.stale(workdir.cells)
+def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
+    """The state and disk use of each cell."""
+    from rich.filesize import decimal
+
+    from capo_jax.workdir import cleaning, versions
+    from capo_jax.workdir.folder import Workdir
+
+    stored = Workdir.open(workdir).refreshed()
+    usage, stale = cleaning.Usage(stored), versions.stale(stored.cells)
 
     def about(cell: Cell) -> Record:
         state, reason = cell.status()
@@ -29,16 +38,16 @@ def status(args: argparse.Namespace) -> None:
             found |= {"reason": stale[cell.index], "stale": True}
         return found | {"id": cell.id, "bytes": usage.of_cell(cell.id)}
 
-    cells = list(map(about, workdir.cells))
-    if args.json:
+    cells = list(map(about, stored.cells))
+    if as_json:
         print(json.dumps(cells, indent=2))
         return
     rows = [
         [cell.index, "stale" if "stale" in own else own["state"], decimal(own["bytes"]), cell.title, own["reason"]]
-        for cell, own in zip(workdir.cells, cells, strict=True)
+        for cell, own in zip(stored.cells, cells, strict=True)
     ]
     print_table(["cell", "state", "disk", "settings", "reason"], rows, text_columns=5)
-    if others := workdir.having([*workdir.cells, *_unlisted(workdir)]).cells[len(cells) :]:
+    if others := stored.having([*stored.cells, *_unlisted(stored)]).cells[len(cells) :]:
         print("\nNot in the tables. Run one again to bring it in; --replace drops them.\n")
         rows = [[c.id, (own := c.status()).state, decimal(usage.of_cell(c.id)), c.title, own.reason] for c in others]
         print_table(["id", "state", "disk", "settings", "reason"], rows, text_columns=5)
@@ -47,6 +56,9 @@ def status(args: argparse.Namespace) -> None:
 
 
 def _unlisted(workdir: Workdir) -> Iterator[Cell]:
+    from capo_jax.settings.config import flatten, make_config
+    from capo_jax.workdir.cells import RECORD_FILE, STATUS_FILE, Cell
+
     for folder in workdir.unlisted():
         with contextlib.suppress(CapoError):
             path = folder / (RECORD_FILE if (folder / RECORD_FILE).exists() else STATUS_FILE)
@@ -54,9 +66,15 @@ def _unlisted(workdir: Workdir) -> Iterator[Cell]:
             yield Cell(workdir.root, 0, folder.name, settings)
 
 
-def clean(args: argparse.Namespace) -> None:
-    workdir = Workdir.open(args.workdir)
-    usage = cleaning.clean(workdir) if args.yes else cleaning.Usage(workdir)
+def clean(workdir: StoredWorkdir, yes: Annotated[bool, Option("--yes", help="Delete them.")] = False) -> None:
+    """List the files that no result needs."""
+    from rich.filesize import decimal
+
+    from capo_jax.workdir import cleaning
+    from capo_jax.workdir.folder import Workdir
+
+    stored = Workdir.open(workdir)
+    usage = cleaning.clean(stored) if yes else cleaning.Usage(stored)
     for cell_id in usage.unknown:
         log.warning("cells/%s does not say which stages it needs, so all are kept. Run it again, or drop it.", cell_id)
     if not usage.waste:
@@ -69,4 +87,4 @@ def clean(args: argparse.Namespace) -> None:
     rows += [[kind, "in all", decimal(size)] for kind, size in sorted(sizes.items())]
     print_table(["what", "where", "size"], rows, text_columns=2)
     share = f"{decimal(sizes.total())} of {decimal(usage.total)}"
-    print(f"\nFreed {share}." if args.yes else f"\nThis would free {share}. Add --yes to do so.")
+    print(f"\nFreed {share}." if yes else f"\nThis would free {share}. Add --yes to do so.")

@@ -1,13 +1,14 @@
 """What `capo inspect` found, in sentences and tables, for the terminal and for the page."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from capo_jax import pages
 from capo_jax.inspection.biases import LEAST_EFFECT
+from capo_jax.pages import Section
 from capo_jax.storage import Record
 
 _RANKED = 30
@@ -16,18 +17,6 @@ _BEHAVIOURS = {
     "label": "the log-probability of the label",
     "margin": "the margin over other annotators' responses",
 }
-
-
-class Section(NamedTuple):
-    """`more` are rows that the page folds away, under the summary `more_title`."""
-
-    title: str
-    verdict: str
-    note: str
-    header: Sequence[str]
-    rows: list[list[Any]]
-    more_title: str = ""
-    more: Sequence[list[Any]] = ()
 
 
 def sections(found: Record) -> Iterator[Section]:
@@ -39,17 +28,11 @@ def make_page(found: Record) -> pages.Page:
     page = pages.Page(f"What {found['method']} has learnt of {found['annotator']}")
     page.text(f"{found['model']}, on {found['dataset']}. Each part is this project's own reading of a published idea.")
     for section in sections(found):
-        page.heading(section.title)
-        page.text(section.verdict, "lead")
-        page.text(section.note)
-        if section.rows:
-            page.table(section.header, section.rows)
+        page.section(section)
         if section.title == "Biases" and found["biases"]["tried"]:
             with pages.plotting():
                 caption = "Each cue that was tried. Above the line, the model goes further than the person."
                 page.figure(pages.render(_amplification(found["biases"])), caption)
-        if section.more:
-            page.table(section.header, section.more, section.more_title)
     return page
 
 

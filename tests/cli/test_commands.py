@@ -8,6 +8,7 @@ import pytest
 from capo_jax import cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.packing import ResponseGroup
+from capo_jax.errors import CapoError
 from capo_jax.models import export
 from capo_jax.use.trained import TrainedCell
 from tests import support
@@ -39,6 +40,47 @@ def imported_by(*arguments):
 
 def test_help_imports_nothing_heavy():
     assert not {"jax", "numpy", "rich", "transformers", "pandas"} & imported_by("--help")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "Missing command"),
+        ("swep", "Did you mean 'sweep'"),
+        ("run --config smoke", "Missing option '--workdir'"),
+        ("sweep --config smoke --dry", "No such option"),
+        ("sweep --config smoke --workdir --dry-run", "--workdir needs a value"),
+        ("sweep --config smoke --workdir --config.seed=1", "extra argument"),
+        ("sweep --config smoke --config.seed --dry-run", "--config.seed needs a value"),
+        ("sweep --config smoke --cell 0-3", "several such as 0,1,4, not '0-3'"),
+        ("status run --config.seed=1", "No such option"),
+        ("plan --config smoke --utilization 40", "a share such as 0.4, not '40'"),
+        ("bench --config smoke --seconds nan", "a number above 0, not 'nan'"),
+        ("bench --config smoke --seconds x", "'--seconds': expected a number above 0, not 'x'"),
+        ("launch slurm --config smoke --workdir run --nodes 0", "--nodes"),
+        ("launch slurm --config smoke --workdir run --sbatch --dry-run", "--sbatch needs a value"),
+    ],
+)
+def test_a_mistaken_command_line_is_refused(line, message):
+    with pytest.raises(CapoError, match=message):
+        cli.parse(line.split())
+    assert cli.main(line.split()) == 2
+
+
+def test_a_file_name_need_not_be_utf_8():
+    assert cli.parse(["status", "caf\udce9"]).keywords["workdir"] == "caf\udce9"
+
+
+def test_overrides_stand_anywhere_and_keep_their_text():
+    words = ["sweep", "--config.seed", "-1", "--cell=3,0", "--config=smoke", "--config.wandb.group=a=b --c"]
+    found = cli.parse(words).keywords
+    assert (found["overrides"], found["numbers"]) == (["seed=-1", "wandb.group=a=b --c"], [0, 3])
+
+
+@pytest.mark.parametrize(("line", "shown"), [("--version", "capo_jax 0."), ("launch tpu -h", "--config.KEY")])
+def test_help_and_the_version_run_nothing(line, shown, capsys):
+    assert cli.main(line.split()) == 0
+    assert shown in capsys.readouterr().out
 
 
 def test_a_run_imports_neither_pytorch_nor_tensorflow(finished_run):

@@ -3,7 +3,6 @@
 import json
 
 import capo_jax
-from capo_jax.cli.arguments import _parser
 from tests.release import interface
 
 
@@ -14,21 +13,6 @@ def test_python_calls_keep_working(pins):
         now = interface.parameters(getattr(capo_jax, name))
         assert now[: len(released)] == released, name
         assert all("default" in added or added["kind"].startswith("VAR_") for added in now[len(released) :]), name
-
-
-def test_command_lines_keep_working(pins):
-    commands = interface.commands(_parser())
-    for command, arguments in pins["interface"]["commands"].items():
-        assert arguments.keys() <= commands[command].keys(), command
-        for name, now in commands[command].items():
-            place, released = f"{command} {name}", arguments.get(name)
-            assert not now["required"] or (released and released["required"]), place
-            if released:
-                assert (now["default"], now["takes_value"]) == (released["default"], released["takes_value"]), place
-                assert now["takes_several"] or not released["takes_several"], place
-                assert not now["choices"] or (released["choices"] and {*released["choices"]} <= {*now["choices"]}), (
-                    place
-                )
 
 
 def test_config_keys_keep_their_defaults(pins):

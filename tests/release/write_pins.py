@@ -17,6 +17,7 @@ import interface
 import numpy as np
 import safetensors.numpy
 import transformers
+from capo_jax.cli.arguments import _parser
 from capo_jax.study.config import DEFAULTS, make_config, read_config_file
 from capo_jax.study.experiment import Experiment
 from capo_jax.study.methods import METHODS
@@ -24,7 +25,6 @@ from capo_jax.study.stages import VERSIONS
 from capo_jax.study.workdir import Workdir
 
 import capo_jax
-from capo_jax.cli.arguments import _parser
 from capo_jax.data import demo
 
 PINS = pathlib.Path(__file__).resolve().parent / "0.1.0"

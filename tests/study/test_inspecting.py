@@ -11,7 +11,6 @@ import scipy.stats
 
 import capo_jax
 from capo_jax import cli, storage
-from capo_jax.cli import arguments
 from capo_jax.data import packing
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.corpus import Annotation, Item
@@ -53,9 +52,9 @@ def test_a_planted_cue_is_named_first_beside_the_annotators_own_effect(biased, c
 
 
 def test_the_part_may_follow_the_flags():
-    assert arguments.parse(["inspect", "run", "--annotator", "biases", "influence"]).part == "influence"
-    with pytest.raises(SystemExit):
-        arguments.parse(["inspect", "run", "biases", "--annotator", "odd", "influence"])
+    assert cli.parse(["inspect", "run", "--annotator", "biases", "influence"]).keywords["part"] == "influence"
+    with pytest.raises(CapoError, match="unexpected extra argument"):
+        cli.parse(["inspect", "run", "biases", "--annotator", "odd", "influence"])
 
 
 def test_a_faithful_model_is_not_called_amplified_where_each_item_has_one_annotator():

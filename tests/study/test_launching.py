@@ -295,9 +295,9 @@ def test_the_wandb_sweep_runs_each_cell_under_an_agent(tmp_path, monkeypatch):
     assert agent[-2:] == ["agent", "lab/p/abc"]
     sweep = json.loads(pathlib.Path(register[-1]).read_text())
     assert sweep["parameters"] == {"cell": {"values": [0, 1, 2, 3]}}
-    args = cli.parse([*sweep["command"][3:-1], "--cell=2"])  # What an agent makes of ${args}.
-    assert (args.workdir, args.cells) == (str(tmp_path / HOSTILE), [2])
-    assert read_config_file(args.config).settings["wandb.mode"] == "online"
+    args = cli.parse([*sweep["command"][3:-1], "--cell=2"]).keywords  # What an agent makes of ${args}.
+    assert (args["workdir"], args["numbers"]) == (str(tmp_path / HOSTILE), [2])
+    assert read_config_file(args["config"]).settings["wandb.mode"] == "online"
 
 
 def test_filled_scripts_pass_shellcheck(tmp_path, monkeypatch):

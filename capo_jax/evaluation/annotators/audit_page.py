@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from matplotlib import ticker
 from matplotlib.figure import Figure
@@ -11,12 +11,7 @@ from capo_jax import pages
 from capo_jax.data.corpus import SAFE_REMOVAL
 from capo_jax.storage import Record
 
-
-class Section(NamedTuple):
-    title: str
-    text: str
-    header: list[str]
-    rows: list[list[Any]]  # The most telling first.
+_ROWS_SHOWN = 15
 
 
 def verdict(audit: Record) -> str:
@@ -32,8 +27,8 @@ def verdict(audit: Record) -> str:
     )
 
 
-def sections(audit: Record) -> Iterator[Section]:
-    yield Section(
+def sections(audit: Record) -> Iterator[pages.Section]:
+    yield _section(
         "Fixed response",
         "The score is the probability that an annotator's answers do not depend on the item. A low kappa with a low "
         "score is dissent, which is no fault.",
@@ -44,7 +39,7 @@ def sections(audit: Record) -> Iterator[Section]:
             for name, own in audit["annotators"].items()
         ],
     )
-    yield Section(
+    yield _section(
         "What removal does",
         "Distortion is the mean total variation between an item's label distribution before and after. Falling entropy "
         "is disagreement lost.",
@@ -62,7 +57,7 @@ def sections(audit: Record) -> Iterator[Section]:
         audit["self_consistency"].items(), key=lambda pair: (not pair[1]["suspicious"], pair[1]["agreement"])
     )
     keys = ["repeats", "agreement", "drift", "drift_p_value", "identical_explanations"]
-    yield Section(
+    yield _section(
         "Self-consistency",
         "Between successive rounds on one item." if repeats else "Nobody labelled an item in two rounds.",
         ["annotator", "suspiciously identical", *(key.replace("_", " ") for key in keys)],
@@ -70,7 +65,7 @@ def sections(audit: Record) -> Iterator[Section]:
     )
     terms = sorted(audit["interactions"]["terms"], key=lambda term: term["p_value"])
     products = [term["p_corrected"] < 0.05 for term in terms if term["trait"] and term["feature"]]
-    yield Section(
+    yield _section(
         "Annotator traits and the text",
         audit["interactions"].get("declined")
         or f"{sum(products)} of {len(products)} interactions are significant at 0.05 after Holm's correction. "
@@ -78,6 +73,12 @@ def sections(audit: Record) -> Iterator[Section]:
         ["outcome", "trait", "text feature", "estimate", "error", "p", "p, corrected"],
         [list(term.values()) for term in terms],
     )
+
+
+def _section(title: str, note: str, header: list[str], rows: list[list[Any]]) -> pages.Section:
+    """The most telling rows come first."""
+    more = rows[_ROWS_SHOWN:]
+    return pages.Section(title, "", note, header, rows[:_ROWS_SHOWN], f"The other {len(more)}", more)
 
 
 def make_page(audit: Record) -> pages.Page:
@@ -88,13 +89,8 @@ def make_page(audit: Record) -> pages.Page:
     with pages.plotting():
         caption = "Left: each annotator. Middle and right: removing the worst by each ranking, with 5% dashed."
         page.figure(pages.render(_figure(audit)), caption)
-    for title, text, header, rows in sections(audit):
-        page.heading(title)
-        page.text(text)
-        if rows:
-            page.table(header, rows[:15])
-        if len(rows) > 15:
-            page.table(header, rows[15:], folded=f"The other {len(rows) - 15}")
+    for section in sections(audit):
+        page.section(section)
     return page
 
 

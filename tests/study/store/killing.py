@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 
-from capo_jax.cli import runs
+from capo_jax.report import page
 from tests.study.store.lab import capo
 
 _CHANGES = ("os.rename", "os.link", "os.remove", "os.rmdir")
@@ -23,7 +23,7 @@ def _run(arguments, folder, changes, delay):
             kill.start() if delay else kill.run()
 
     made = itertools.count()
-    runs.write_report = lambda results, *_: (results.workdir.root, [])
+    page.write_report = lambda results, *_: (results.workdir.root, [])
     sys.addaudithook(count)
     capo(*arguments)
 
