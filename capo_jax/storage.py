@@ -20,7 +20,7 @@ from etils import epath
 
 from capo_jax.errors import CapoError, Damaged, RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _log = logging.getLogger("capo_jax")
 
@@ -154,7 +154,7 @@ def damaged(path: epath.PathLike, cause: str) -> Damaged:
     if not place:
         return Damaged(f"{cause} Restore it from a copy.")
     if place[2] == "stages" and epath.Path(place[1]).exists():
-        return Damaged(f"{cause} Delete {place[1]} and run `capo run` or `capo sweep` again, which redoes that stage.")
+        return Damaged(f"{cause} Delete {place[1]} and run `capo run` or `capo sweep` again, which redoes that step.")
     return Damaged(f"{cause} Run `capo run` or `capo sweep` again, which makes it anew.")
 
 
@@ -265,18 +265,3 @@ def write_sheet(
     writer.writerow(map(as_sheet_text, columns))
     writer.writerows([as_sheet_text(row.get(column)) for column in columns] for row in rows)
     write_bytes(path, text.getvalue().encode("utf-8-sig" if for_excel else "utf-8"))
-
-
-def write_table(path: epath.PathLike, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """A sheet that the product reads back, so its last column is the format version."""
-    versioned = ({**row, "format_version": FORMAT_VERSION} for row in rows)
-    write_sheet(path, [*columns, "format_version"], versioned)
-
-
-def read_table(path: epath.PathLike) -> list[dict[str, str]]:
-    rows = []
-    for row in csv.DictReader(io.StringIO(read_text(path, "utf-8"), newline=""), restval=""):
-        version = row.pop("format_version", "")
-        check_version(int(version) if version.isdecimal() else None, path)
-        rows.append({column: from_sheet_text(cell) for column, cell in row.items()})
-    return rows

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import pathlib
 import tempfile
@@ -22,6 +23,7 @@ from capo_jax.console import log, warn_once  # noqa: E402
 from capo_jax.data import demo  # noqa: E402
 from capo_jax.models.tokenizer import train_tokenizer  # noqa: E402
 from tests import support  # noqa: E402
+from tests.study.store.lab import Lab  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +70,12 @@ def _logs_reach_caplog():
     yield
     warn_once.cache_clear()
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """Its sweeps draw no figures, which would take longer than their cells."""
+    monkeypatch.setattr("capo_jax.report.page.write_report", lambda results, *_, **__: (results.workdir.root, []))
+    gc.freeze()  # A sweep collects garbage, and need not search all that the tests have imported.
+    yield Lab(tmp_path)
+    gc.unfreeze()

@@ -1,6 +1,7 @@
 """Small builders that several test files share."""
 
 import contextlib
+import csv
 import hashlib
 import http.server
 import json
@@ -17,8 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from capo_jax import storage
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup
+from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.inputs import Inputs, Library
 from capo_jax.models.adapters import Policy
 from capo_jax.models.sources import Source
 from capo_jax.models.weights import load_weights
@@ -40,6 +44,16 @@ SMALL = {
 
 def flags(settings):
     return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def experiment(config, given=None):
+    """`given` is a corpus in the place of the config's."""
+    return Experiment(Inputs(config, Library(given=given)))
+
+
+def redone(before, after):
+    """The titles of the steps that only the second experiment has."""
+    return {step.title for step in after.steps if step.name not in {each.name for each in before.steps}}
 
 
 def run_arguments(model, **settings):
@@ -248,3 +262,10 @@ def _leveldb_records(content):
         if kind in (1, 4):  # A whole record, or the last piece of one.
             yield pending
             pending = b""
+
+
+def read_table(path):
+    """As text, by the standard library alone."""
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    return [{key: storage.from_sheet_text(row[key]) for key in row if key != "format_version"} for row in rows]

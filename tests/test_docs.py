@@ -7,9 +7,10 @@ import shlex
 import pytest
 
 import capo_jax
-from capo_jax import cli, storage
+from capo_jax import cli
 from capo_jax.methods.table import METHODS
 from capo_jax.settings.config import DEFAULTS, parse_overrides
+from tests.support import read_table
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "third_party/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,7 +23,7 @@ def quoted(*names):
 def test_every_key_method_metric_and_public_name_is_described(finished_run):
     assert set(DEFAULTS) <= quoted("config.md", "data.md")
     assert set(METHODS) <= quoted("method.md", "rivals.md")
-    metrics = {row["metric"] for row in storage.read_table(finished_run[0] / "results.csv")}
+    metrics = {row["metric"] for row in read_table(finished_run[0] / "results.csv")}
     assert {metric.removeprefix("style_kl_") for metric in metrics} <= quoted("metrics.md")
     assert set(capo_jax.__all__) <= quoted("api.md")
     assert all(getattr(capo_jax, name) for name in capo_jax.__all__)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from capo_jax import storage
+from tests.support import read_table
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -30,6 +30,6 @@ def test_an_install_runs_smoke(origin, tmp_path):
 
     capo = tmp_path / "venv/bin/capo"
     assert "attribution" in run(capo, "run", "--config", "smoke", "--workdir", "work")
-    assert {row["method"] for row in storage.read_table(tmp_path / "work/results.csv")} == {"human", "sft", "capo"}
+    assert {row["method"] for row in read_table(tmp_path / "work/results.csv")} == {"human", "sft", "capo"}
     assert "#SBATCH" in run(capo, "launch", "slurm", "--config", "smoke_sweep", "--workdir", "sweep", "--dry-run")
     assert "index.html" in run(capo, "report", "work")

@@ -24,7 +24,9 @@ STUDIES = ["pythia", "smollm"]
 @pytest.mark.parametrize("name", [*STUDIES, "pythia_recipe", "pythia_rates", "livenli_newcomers"])
 def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
     shipped = plan_sweep(read_config_file(name), {}, tmp_path)
-    assert [cell.id for cell in Workdir.open(ROOT / "results" / name).cells] == [cell.id for cell in shipped.cells]
+    assert [cell.settings_id for cell in Workdir.open(ROOT / "results" / name).cells] == [
+        cell.settings_id for cell in shipped.cells
+    ]
 
 
 @pytest.mark.parametrize("study", sorted(path.parent.name for path in ROOT.glob("results/*/scores.csv")))
@@ -37,7 +39,7 @@ def test_scores_are_ids_and_numbers(study):
 @pytest.mark.parametrize("name", STUDIES)
 def test_each_cell_of_the_study_is_finished_and_names_a_clean_commit(name):
     study = Workdir.open(ROOT / "results" / name)
-    assert set(Results.read(study).scores.cell) == {cell.index for cell in study.cells}
+    assert set(Results.read(study).scores.cell) == {cell.number for cell in study.cells}
     assert all(re.fullmatch("[0-9a-f]{40}", cell.commit) for cell in study.cells)
 
 

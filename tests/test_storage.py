@@ -10,14 +10,15 @@ from capo_jax import storage
 from capo_jax.errors import CapoError, RunError
 from capo_jax.steps import leases
 from capo_jax.steps.leases import Lease
+from tests.support import read_table
 
 
 def test_text_stays_text_in_a_sheet_and_comes_back_whole(tmp_path):
     texts = ["=1+1", "+x", "-x", "@x", "'=x", "'quoted", "-5", "007", 'a,"b"\nc', "a\rb", "<script>", "$(x)"]
-    storage.write_table(tmp_path / "t.csv", ["text"], [{"text": text} for text in texts])
+    storage.write_sheet(tmp_path / "t.csv", ["text"], [{"text": text} for text in texts])
     with (tmp_path / "t.csv").open(newline="") as file:
         assert [row[0] for row in csv.reader(file)][1:8] == ["'=1+1", "'+x", "'-x", "'@x", "''=x", "'quoted", "-5"]
-    assert [row["text"] for row in storage.read_table(tmp_path / "t.csv")] == texts
+    assert [row["text"] for row in read_table(tmp_path / "t.csv")] == texts
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,12 @@ def test_a_deleted_lease_file_does_not_cost_the_next_holder_its_lease(tmp_path):
     lease = Lease.take(folder)
     assert (lease.number, lease.lost) == (4, False)
     lease.release()
+
+
+def test_a_lease_time_that_is_no_number_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPO_LEASE_SECONDS", "2m")
+    with pytest.raises(CapoError, match=r"CAPO_LEASE_SECONDS must be a number of seconds.*'2m'"):
+        Lease.take(epath.Path(tmp_path))
 
 
 def test_a_dead_process_frees_its_lease_at_once(tmp_path):

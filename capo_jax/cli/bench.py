@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from capo_jax.cli.options import AsJson, CellNumber, Config, Overrides, positive
+from capo_jax.cli.options import AsJson, CellNumber, Config, Numbering, Overrides, positive
 from capo_jax.console import print_table
 from capo_jax.errors import look_up
 from capo_jax.storage import Record
@@ -15,6 +15,7 @@ def bench(
     config: Config,
     overrides: Overrides,
     cell: CellNumber = None,
+    workdir: Numbering = None,
     parts: Annotated[
         str, Option(help="What to time: these, prediction, scaling and cell. capo is always timed.")
     ] = "capo,sft,reference,decoding,pipeline",
@@ -25,21 +26,22 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """The speed of each stage."""
-    from capo_jax.cli.configs import workdir_of
+    from capo_jax.cli.configs import choose_one
     from capo_jax.compute.benchmark import PARTS, Benchmark
     from capo_jax.compute.cell_clock import time_cell
+    from capo_jax.methods.experiment import Experiment
+    from capo_jax.methods.inputs import Inputs
     from capo_jax.settings.config import make_config
-    from capo_jax.sweeps.experiment import Experiment
     from capo_jax.sweeps.sweeps import run_experiment
 
     names = [name for name in parts.split(",") if name not in ("", "capo")]
     for name in names:
         look_up({**PARTS, "cell": time_cell}, name, "part of the benchmark")
-    settings = make_config(workdir_of(config, overrides).cell(cell).settings)
-    found = Benchmark(Experiment(settings), seconds).run([name for name in names if name != "cell"], trace)
+    settings = make_config(choose_one(config, overrides, workdir, cell).settings)
+    found = Benchmark(Experiment(Inputs(settings)), seconds).run([name for name in names if name != "cell"], trace)
     if "cell" in names:
         settings.wandb.mode = settings.wandb.mode.replace("online", "offline")
-        found["cell"] = time_cell(lambda workdir: run_experiment(settings, workdir, "bench"))
+        found["cell"] = time_cell(lambda scratch: run_experiment(settings, scratch, "bench"))
     if as_json:
         print(json.dumps(found, indent=2))
     else:

@@ -65,14 +65,14 @@ def dump(source: Source, overrides: Overrides, config: SourceConfig = None) -> N
 def pairs(config: Config, overrides: Overrides, split: Literal["train", "dev", "test"] = "train") -> None:
     """Preference pairs, as JSON lines in TRL's format."""
     from capo_jax.cli.configs import config_of
-    from capo_jax.sweeps.experiment import Experiment
+    from capo_jax.methods.inputs import Inputs, Library
 
-    experiment = Experiment(config_of(config, overrides), dry=True)
-    task, policy = experiment.corpus.task, experiment.contrast_policy
+    cell = Inputs(config_of(config, overrides), Library(dry=True))
+    task, policy = cell.corpus.task, cell.contrast_policy
     # Only a chat template needs the model's files.
-    prompt_of = experiment.codec.prompt_text if experiment.config.model.chat_template else task.prompt
-    for item in experiment.corpus.splits[split]:
-        for target in (a for a in item.annotations if a.annotator in experiment.annotators):
+    prompt_of = cell.language_model.codec.prompt_text if cell.config.model.chat_template else task.prompt
+    for item in cell.corpus.splits[split]:
+        for target in (a for a in item.annotations if a.annotator in cell.annotators):
             for contrast in (item.annotations[index] for index in sorted(policy.contrasts(item, target))):
                 chosen, rejected = (task.response(a.label, a.explanation) for a in (target, contrast))
                 pair = {"prompt": prompt_of(item.inputs), "chosen": chosen, "rejected": rejected}

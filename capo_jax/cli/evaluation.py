@@ -77,7 +77,7 @@ def judge_model(
     """Ask a language model."""
     from capo_jax.evaluation.judges import judging
     from capo_jax.evaluation.judges.language_models import EndpointJudge, LocalJudge
-    from capo_jax.methods.backbone import Backbone, find_source
+    from capo_jax.methods.backbone import Backbone, find_source, make_tokenizer
     from capo_jax.settings.config import make_config
     from capo_jax.workdir.folder import Workdir
 
@@ -87,13 +87,13 @@ def judge_model(
     if endpoint:
         judge = EndpointJudge(endpoint, model, folder.root / "judge" / "answers", timeout, retries)
     else:
-        backbone = Backbone(make_config({}), find_source(model))
-        judge = LocalJudge(backbone.runner({}), backbone.make_tokenizer(trial.explanation for trial in trials))
+        backbone = Backbone.of(make_config({}), find_source(model))
+        judge = LocalJudge(backbone.runner({}), make_tokenizer(backbone.source, (own.explanation for own in trials)))
     guesses = judging.ask(judge, lineup, trials)
     report = {"judge": model, "chance": 1 / len(lineup.examples), "methods": judging.accuracies(trials, guesses)}
     verdicts = [{**trial._asdict(), "guess": guess} for trial, guess in zip(trials, guesses, strict=True)]
     path = folder.root / "judge" / f"verdicts-{storage.digest([model, verdicts])}.json"
-    storage.write_json(path, {**report, "cell": folder.cell(cell).index, "trials": verdicts})
+    storage.write_json(path, {**report, "cell": folder.cell(cell).number, "trials": verdicts})
     log.info("Each verdict is in %s", path)
     _print_report(report, as_json)
 
@@ -143,17 +143,18 @@ def _trials(
     from capo_jax import seeds
     from capo_jax.evaluation.item_scores import HUMAN
     from capo_jax.evaluation.judges.judging import Lineup, Trial
+    from capo_jax.methods.inputs import Inputs
     from capo_jax.methods.table import METHODS
     from capo_jax.settings.config import make_config
-    from capo_jax.sweeps.experiment import Experiment
+    from capo_jax.workdir.cells import read_scores
 
     _, record = workdir.finished(cell)
     config = make_config(record["settings"])
     split = split or config.eval.splits[0]
     if split not in config.eval.splits:
         raise unknown("split of this run", split, config.eval.splits)
-    corpus = Experiment(config).whole_corpus
-    rows = storage.read_json(workdir.root / record["scores"])["generations"]
+    corpus = Inputs(config).whole_corpus
+    rows = read_scores(workdir.root, record)["generations"]
     rows = [row for row in rows if row["split"] == split and METHODS[row["method"]].explains]
     if not rows:
         raise CapoError(f"No method of this run wrote explanations on {split}.")

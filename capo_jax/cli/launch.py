@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from capo_jax import storage
-from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides
+from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Numbering, Overrides
 from capo_jax.console import log
 from capo_jax.errors import CapoError, RunError
 
@@ -52,15 +52,14 @@ def slurm(
     """
     import jax
 
-    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.cli.configs import choose
     from capo_jax.launch import requirements, scripts
 
     jax.config.update("jax_platforms", "cpu")  # Not by the environment, which sbatch hands on to the jobs.
     given = {"nodes": nodes if nodes > 1 else None, "gres": gpus and f"gpu:{gpus}"}
     given |= {"cpus-per-task": cpus, "mem": memory and f"{memory}G", "partition": partition}
     given |= {"time": time, "account": account}
-    planned, launches = workdir_of(config, overrides, workdir, dry_run), []
-    cells = cells_of(planned, numbers)
+    (planned, cells), launches = choose(config, overrides, workdir, numbers, reads_buckets=not dry_run), []
     for hardware, own in requirements.by_hardware(cells, "" if gpus else None).items():
         options = scripts.slurm_options(hardware) | {name: value for name, value in given.items() if value}
         launches.append(scripts.slurm(planned, own, options, sbatch or [], parallel, grace, max_restarts))
@@ -68,7 +67,7 @@ def slurm(
         _check(planned, cells)
     for launch in launches:
         if _prepare(launch, dry_run, "sbatch"):
-            planned.save()  # So that `capo status` works while the jobs wait.
+            _number_for_good(planned)
             _run(launch)
 
 
@@ -81,15 +80,16 @@ def wandb(
     no_check: NoCheck = False,
 ) -> None:
     """Register a W&B sweep and start an agent."""
-    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.cli.configs import choose
     from capo_jax.launch import scripts
 
-    planned = workdir_of(config, [*overrides, "wandb.mode=online"], workdir, dry_run)  # An agent cannot work offline.
-    cells = cells_of(planned, numbers)
+    overrides = [*overrides, "wandb.mode=online"]  # An agent cannot work offline.
+    planned, cells = choose(config, overrides, workdir, numbers, reads_buckets=not dry_run)
     launch = scripts.wandb(planned, cells)
     if not (dry_run or no_check):
         _check(planned, cells)
     if _prepare(launch, dry_run, "bash"):
+        _number_for_good(planned)
         _run(launch)
 
 
@@ -116,11 +116,11 @@ def tpu(
 
     One slice of each size, in turn.
     """
-    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.cli.configs import choose
     from capo_jax.launch import requirements, scripts
 
-    planned, launches, checks = workdir_of(config, overrides, workdir, dry_run), [], not (dry_run or no_check)
-    cells = cells_of(planned, numbers)
+    planned, cells = choose(config, overrides, workdir, numbers, reads_buckets=bool(numbers) and not dry_run)
+    launches, checks = [], not (dry_run or no_check)
     settings = {
         "NAME": name or f"capo-{storage.digest([str(planned.root), numbers] if numbers else str(planned.root))[:8]}",
         "PROJECT": project,
@@ -144,16 +144,23 @@ def tpu(
                 bundle.unlink(missing_ok=True)
 
 
-def fetch(config: Config, overrides: Overrides, numbers: CellNumbers = None) -> None:
+def fetch(config: Config, overrides: Overrides, numbers: CellNumbers = None, workdir: Numbering = None) -> None:
     """Download a config's data and models."""
-    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.cli.configs import choose
     from capo_jax.compute.topologies import GIB
     from capo_jax.launch import requirements
 
-    sources = requirements.fetch(cells_of(workdir_of(config, overrides), numbers))
+    sources = requirements.fetch(choose(config, overrides, workdir, numbers).cells)
     size = sum(path.stat().st_size for source in sources for path in source.weight_files)
     print(f"The data and {len(sources)} model(s), {size / GIB:.1f} GiB, are in the caches.")
     log.info("A node with no network needs the same HF_HOME and CAPO_CACHE_DIR, and HF_HUB_OFFLINE=1.")
+
+
+def _number_for_good(planned: Workdir) -> None:
+    """Queued jobs name their cells by number, so those go into the folder's list now."""
+    saved = planned.save()
+    if any(cell.number not in [own.number for own in saved.versions_of(cell)] for cell in planned.cells):
+        raise CapoError(f"{planned.root} gained other cells just now. Nothing was started: run the command again.")
 
 
 def _check(workdir: Workdir, cells: Sequence[Cell]) -> None:

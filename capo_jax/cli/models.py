@@ -18,15 +18,15 @@ def score(
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
 ) -> None:
     """Log-probabilities of responses."""
-    from capo_jax.methods.backbone import Backbone, find_source
+    from capo_jax.methods.backbone import Backbone, find_source, make_tokenizer
     from capo_jax.settings.config import make_config
     from capo_jax.use import requests
 
     lines = dict(storage.json_lines(source))
     prompts = {place: requests.text_of(line.get("prompt"), place, "prompt") for place, line in lines.items()}
     responses = {place: requests.responses_of(line.get("responses"), place) for place, line in lines.items()}
-    backbone = Backbone(make_config({"model.dtype": dtype}), find_source(model))
-    tokenizer = backbone.make_tokenizer(text for place in lines for text in (prompts[place], *responses[place]))
+    backbone = Backbone.of(make_config({"model.dtype": dtype}), find_source(model))
+    tokenizer = make_tokenizer(backbone.source, (text for at in lines for text in (prompts[at], *responses[at])))
     groups = [
         requests.response_group(backbone, tokenizer, requests.encode(tokenizer, prompt, True), responses[place], place)
         for place, prompt in prompts.items()

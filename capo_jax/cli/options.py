@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -23,11 +24,12 @@ def share(text: str) -> float:
     return float(text)
 
 
-def _cells(text: str) -> list[int]:
-    try:
-        return sorted({int(part) for part in text.split(",")})
-    except ValueError:
-        raise BadParameter(f"expected a cell's number, or several such as 0,1,4, not {text!r}.") from None
+def _cells(text: str) -> list[int | str]:
+    """A launcher that cannot read the folder names cells by their ids."""
+    parts = [part.strip() for part in text.split(",")]
+    if not all(re.fullmatch(r"\d+|[0-9a-f]{16}", part) for part in parts):
+        raise BadParameter(f"expected a cell's number, or several such as 0,1,4, not {text!r}.")
+    return [part if len(part) == 16 else int(part) for part in parts]
 
 
 Config = Annotated[str, Option(help="A shipped config's name, or a file.")]
@@ -38,9 +40,11 @@ Source = Annotated[str, Argument(help="A data set's name (demo, varierr, paraphr
 SourceConfig = Annotated[str | None, Option(help="For its data.* keys. --config.data.key=value also works without it.")]
 NewWorkdir = Annotated[str, Option(help="Where all files go: a folder or a gs:// path.")]
 StoredWorkdir = Annotated[str, Argument(help="The work directory of a run or a sweep.")]
-CellNumber = Annotated[int | None, Option("--cell", help="The cell of a sweep, counting from 0.")]
+Numbering = Annotated[str | None, Option(help="The folder whose numbers --cell gives. Default: a new one.")]
+CellNumber = Annotated[int | None, Option("--cell", help="The cell's number.")]
 CellNumbers = Annotated[
-    Sequence[int] | None, Option("--cell", parser=_cells, metavar="N[,N...]", help="Only these cells, counting from 0.")
+    Sequence[Any] | None,
+    Option("--cell", parser=_cells, metavar="N[,N...]", help="Only the cells with these numbers."),
 ]
 Method = Annotated[str, Option(help="Which trained method.")]
 Items = Annotated[str, Option("--input", help="JSON lines, each with an item's inputs.")]

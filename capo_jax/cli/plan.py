@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from capo_jax.cli.options import AsJson, CellNumber, Config, Overrides, positive, share
+from capo_jax.cli.options import AsJson, CellNumber, Config, Numbering, Overrides, positive, share
 from capo_jax.console import print_table
 
 
@@ -13,6 +13,7 @@ def plan(
     config: Config,
     overrides: Overrides,
     cell: CellNumber = None,
+    workdir: Numbering = None,
     topology: Annotated[
         str | None, Option(help="Compile for these: h100-8, v5e-16, or h100 for the fewest that fit.")
     ] = None,
@@ -36,11 +37,11 @@ def plan(
     """Will it fit, and at what cost?"""
     import jax
 
-    from capo_jax.cli.configs import workdir_of
+    from capo_jax.cli.configs import choose_one
     from capo_jax.compute.planning import make_plan, smallest_fitting
     from capo_jax.compute.topologies import GIB, find_topologies
 
-    settings = workdir_of(config, overrides).cell(cell).settings
+    settings = choose_one(config, overrides, workdir, cell).settings
     name = topology or ("" if memory_gib else settings["hardware.devices"])
     if name:
         jax.config.update("jax_platforms", "cpu")  # It only compiles, so it takes no accelerator from a run.

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides, StoredWorkdir
-from capo_jax.console import log, print_table
+from capo_jax.console import listed, log, print_table
+from capo_jax.errors import CapoError
 
 if TYPE_CHECKING:
     from capo_jax.compute import forecast
+    from capo_jax.workdir.cells import Cell
     from capo_jax.workdir.folder import Workdir
     from capo_jax.workdir.results import Results
 
@@ -31,7 +33,7 @@ def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Repl
     found, cell = run_experiment(settings, workdir, pathlib.Path(config).stem, replace)
     if hosts.is_leader():
         print_results(found, cell)
-        place = f", as cell {cell.index}" if len(found.workdir.cells) > 1 else ""
+        place = f", as cell {cell.number}" if len(found.workdir.cells) > 1 else ""
         log.info("\nAll metrics are in %s%s", found.workdir.root / "results.csv", place)
 
 
@@ -44,16 +46,17 @@ def sweep(
     dry_run: DryRun = False,
 ) -> None:
     """Run every cell of a grid."""
-    from capo_jax.cli.configs import cells_of, workdir_of
+    from capo_jax.cli.configs import choose
     from capo_jax.report.table import print_results
-    from capo_jax.sweeps.sweeps import Worker
+    from capo_jax.sweeps.worker import Worker
     from capo_jax.training import hosts
     from capo_jax.workdir.results import Results
 
-    planned = workdir_of(config, overrides, workdir, dry_run)
-    cells = cells_of(planned, numbers)
+    if not (workdir or dry_run):
+        raise CapoError("Give --workdir. Only a dry run can do without.")
+    planned, cells = choose(config, overrides, workdir, numbers)
     if dry_run:
-        _print_forecast(planned)
+        _print_forecast(cells)
         if replace and workdir:
             _print_dropped(planned)
         return
@@ -85,10 +88,10 @@ def _has_ended(planned: Workdir) -> bool:
     from capo_jax.workdir.folder import Workdir
 
     folder = Workdir.open_or_new(planned.root)
-    scored = {cell.index for cell in folder.cells if cell.fingerprints is not None}
-    ended = {cell.index for cell in folder.cells if cell.index not in scored and cell.status().state == "failed"}
+    scored = {cell.number for cell in folder.cells if cell.fingerprints is not None}
+    ended = {cell.number for cell in folder.cells if cell.number not in scored and cell.status().state == "failed"}
     ended |= scored - set(versions.stale(folder.cells))
-    return bool(scored) and all(any(own.index in ended for own in folder.versions_of(cell)) for cell in planned.cells)
+    return bool(scored) and all(any(own.number in ended for own in folder.versions_of(cell)) for cell in planned.cells)
 
 
 def merge(
@@ -127,17 +130,17 @@ def _report(found: Results, selection: str = "") -> None:
     print("", *sentences, f"The report is {path}", sep="\n\n")
 
 
-def _print_forecast(workdir: Workdir) -> None:
+def _print_forecast(cells: list[Cell]) -> None:
     from capo_jax.compute import forecast
     from capo_jax.pages import compact
 
     def figures(cost: forecast.Cost) -> list[str]:
         return [f"{cost.steps:,}", f"{cost.tokens:,}", f"{cost.flops:.2e}"]
 
-    forecasts = forecast.forecast(workdir)
+    forecasts, groups = forecast.forecast(cells)
     rows = [
         [
-            f.cell.index,
+            f.cell.number,
             f.cell.title,
             ", ".join(f"{name} of cell {i}" for name, i in f.shared.items()),
             compact(f.parameters),
@@ -147,9 +150,16 @@ def _print_forecast(workdir: Workdir) -> None:
     ]
     rows.append(["total", "", "", "", *figures(forecast.total([f.cost for f in forecasts]))])
     print_table(["cell", "settings", "shares", "parameters", "steps", "tokens", "FLOPs"], rows, text_columns=3)
-    print("\nOf training and the reference pass, summed over annotators. A shared stage counts in its first cell.")
+    print("\nOf training and the reference pass, summed over annotators. A shared step counts in its first cell.")
     if not all(f.is_whole for f in forecasts):
         print("Label models and their explainers are not counted.")
+    print("\nOn this machine's devices, one worker would run these groups, each as one program. Scoring is left out.\n")
+    shown = [own for own in groups if own.steps[0].title != "score"]
+    rows = [
+        [number, listed(list(dict.fromkeys(s.role for s in steps))), listed(list(map(str, having))), len(steps)]
+        for number, (steps, having) in enumerate(shown, start=1)
+    ]
+    print_table(["group", "of", "for cells", "together"], rows, text_columns=3)
 
 
 def _print_dropped(planned: Workdir) -> None:
@@ -159,5 +169,5 @@ def _print_dropped(planned: Workdir) -> None:
     folder = Workdir.open_or_new(planned.root)
     stale = versions.stale(folder.cells)
     for cell in folder.cells:
-        if cell.index in stale or not planned.versions_of(cell):
-            print(f"--replace would drop cell {cell.index} ({cell.label}).")
+        if cell.number in stale or not planned.versions_of(cell):
+            print(f"--replace would drop cell {cell.number} ({cell.label}).")

@@ -33,9 +33,9 @@ def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
 
     def about(cell: Cell) -> Record:
         state, reason = cell.status()
-        found = {"cell": cell.index, "settings": cell.varied, "state": state, "reason": reason}
-        if state == "done" and cell.index in stale:
-            found |= {"reason": stale[cell.index], "stale": True}
+        found = {"cell": cell.number, "settings": cell.varied, "state": state, "reason": reason}
+        if state == "done" and cell.number in stale:
+            found |= {"reason": stale[cell.number], "stale": True}
         return found | {"id": cell.id, "bytes": usage.of_cell(cell.id)}
 
     cells = list(map(about, stored.cells))
@@ -43,7 +43,7 @@ def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
         print(json.dumps(cells, indent=2))
         return
     rows = [
-        [cell.index, "stale" if "stale" in own else own["state"], decimal(own["bytes"]), cell.title, own["reason"]]
+        [cell.number, "stale" if "stale" in own else own["state"], decimal(own["bytes"]), cell.title, own["reason"]]
         for cell, own in zip(stored.cells, cells, strict=True)
     ]
     print_table(["cell", "state", "disk", "settings", "reason"], rows, text_columns=5)
@@ -52,7 +52,7 @@ def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
         rows = [[c.id, (own := c.status()).state, decimal(usage.of_cell(c.id)), c.title, own.reason] for c in others]
         print_table(["id", "state", "disk", "settings", "reason"], rows, text_columns=5)
     spare = decimal(sum(waste.size for waste in usage.waste))
-    print(f"\nDisk use: {decimal(usage.total)}, of which `capo clean` would free {spare}. Cells share stages.")
+    print(f"\nDisk use: {decimal(usage.total)}, of which `capo clean` would free {spare}. Cells share steps.")
 
 
 def _unlisted(workdir: Workdir) -> Iterator[Cell]:
@@ -76,7 +76,7 @@ def clean(workdir: StoredWorkdir, yes: Annotated[bool, Option("--yes", help="Del
     stored = Workdir.open(workdir)
     usage = cleaning.clean(stored) if yes else cleaning.Usage(stored)
     for cell_id in usage.unknown:
-        log.warning("cells/%s does not say which stages it needs, so all are kept. Run it again, or drop it.", cell_id)
+        log.warning("cells/%s does not say which steps it needs, so all are kept. Run it again, or drop it.", cell_id)
     if not usage.waste:
         print(f"There is nothing to free, of {decimal(usage.total)}.")
         return

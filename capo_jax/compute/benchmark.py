@@ -11,16 +11,20 @@ from typing import Any
 import jax
 
 from capo_jax import seeds
-from capo_jax.compute.programs import Step
+from capo_jax.compute.forecast import context_of
+from capo_jax.compute.programs import TrainStep
 from capo_jax.console import log
 from capo_jax.data import demo, packing
 from capo_jax.data.corpus import SPLITS, Corpus
 from capo_jax.data.packing import Ids
-from capo_jax.methods.decoder.prediction import sampling, scored_responses
-from capo_jax.methods.decoder.reference import response_groups
+from capo_jax.data.pipeline import RowStream
+from capo_jax.methods.decoder.decoding import Sampling, scored_responses
+from capo_jax.methods.decoder.train import Train, trimmed_rows
 from capo_jax.methods.decoder.trained import CAPO, SFT, Trained
+from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.inputs import Inputs, Library
+from capo_jax.steps.store import Context
 from capo_jax.storage import Record
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training import costs, meshes, timing
 from capo_jax.training.activity import Activity
 from capo_jax.training.inference import Prompts, Runner, generate_together, score_together
@@ -46,21 +50,27 @@ class Benchmark:
 
     @functools.cached_property
     def annotators(self) -> tuple[str, ...]:
-        return self.experiment.annotators[: self.experiment.backbone.adapters_at_once]
+        return self.experiment.inputs.annotators[
+            : self.experiment.subject.adapters_at_once(self.experiment.config.batch.rows)
+        ]
+
+    @functools.cached_property
+    def context(self) -> Context:
+        return context_of(self.experiment)
 
     @functools.cached_property
     def matmul_rate(self) -> float:
-        return timing.matmul_rate(self.experiment.backbone.dtype)
+        return timing.matmul_rate(self.experiment.subject.model.dtype)
 
     def run(self, parts: Sequence[str], trace: str | None = None) -> Record:
         """The CAPO stage's figures, with those of `parts` under their names."""
-        backbone, config = self.experiment.backbone, self.experiment.config
+        backbone, config = self.experiment.subject, self.experiment.config
         found = {
             "model": config.model.name,
             "dataset": config.data.source,
             "device": jax.devices()[0].device_kind,
             "devices": backbone.mesh.size,
-            "dtype": backbone.dtype,
+            "dtype": backbone.model.dtype,
             "versions": provenance.versions(),
             "adapters": len(self.annotators),
             **self.training(CAPO, trace),
@@ -70,11 +80,10 @@ class Benchmark:
         return found | {name: PARTS[name](self) for name in parts}
 
     def training(self, method: Trained, trace: str | None = None) -> Record:
-        experiment, backbone = self.experiment, self.experiment.backbone
-        streams = [dataclasses.replace(data.stream, epochs=1) for data in method.data(experiment, self.annotators)]
+        backbone, streams = self.experiment.subject, self._streams(method, epochs=1)
         trainer, sample = self._trainer(method), streams[0].rows[0]
         log.info("Compiling the %s step", method.name)
-        step = Step(trainer.recipe, len(streams), len(sample.tokens), sample.contrasts.shape[1], backbone.mesh)
+        step = TrainStep(trainer.recipe, len(streams), len(sample.tokens), sample.contrasts.shape[1], backbone.mesh)
         compile_seconds = timing.clock(lambda: step.program)
 
         log.info("Timing the %s step", method.name)
@@ -106,14 +115,14 @@ class Benchmark:
     def layout(self) -> Record:
         """Token slots that an epoch of CAPO takes, from the usual layout of DPO to ours."""
         experiment = self.experiment
-        groups = [e.group for name in self.annotators for e in CAPO.examples(experiment, name)[0]]
+        groups = [group for step in self._steps(CAPO) for group in step.examples.groups(self.context)]
         pairs = [
             2 * len(group.prompt) + len(group.responses[target]) + len(group.responses[contrast])
             for group in groups
             for target, contrasts in enumerate(group.contrasts)
             for contrast in contrasts
         ]
-        rows = [row for each in CAPO.data(experiment, self.annotators) for row in each.stream.rows]
+        rows = [row for stream in self._streams(CAPO, epochs=1) for row in stream.rows]
         work = costs.measure(rows)
         return {
             "pairs": len(pairs),
@@ -132,10 +141,7 @@ class Benchmark:
         """Evenly spaced items of all adapters, as many as take about `seconds`."""
         log.info("Timing the reference pass")
         runner, length = self._runner(), self.experiment.config.batch.row_length
-        whole = [
-            list(response_groups(self.experiment, SFT.voices(self.experiment, name)).values())
-            for name in self.annotators
-        ]
+        whole = [step.reference.response_groups().values() for step in self._steps(CAPO) if step.reference]
         groups = [piece for own in whole for group in own for piece in packing.split(group, length)]
         rows, size = packing.assign(groups, length), runner.rows_per_device * meshes.batch_shards(runner.mesh)
 
@@ -156,8 +162,8 @@ class Benchmark:
     def decoding(self) -> Record:
         """A full batch of prompts, with evaluation's greedy text and samples, none of which may stop early."""
         log.info("Timing decoding")
-        config, codec, runner = self.experiment.config, self.experiment.codec, self._runner()
-        items = self.experiment.corpus.splits["train"][: _DECODED_PROMPTS * meshes.batch_shards(runner.mesh)]
+        config, codec, runner = self.experiment.config, self.experiment.inputs.language_model.codec, self._runner()
+        items = self.experiment.inputs.corpus.splits["train"][: _DECODED_PROMPTS * meshes.batch_shards(runner.mesh)]
         prompts = [codec.prompt(item.inputs).ids for item in items]
         temperatures = (0.0, *[config.eval.temperature] * config.eval.samples)
         steps = min(DECODED_TOKENS, config.data.max_response_tokens)
@@ -173,12 +179,13 @@ class Benchmark:
     def prediction(self) -> Record:
         """One method's whole stage. An untrained model gives no EOS, so each text ends at a human response's length."""
         log.info("Timing prediction")
-        experiment, codec, runner = self.experiment, self.experiment.codec, self._runner()
+        experiment, codec, runner = self.experiment, self.experiment.inputs.language_model.codec, self._runner()
         split, prompts, groups, lengths = experiment.config.eval.splits[0], [], [], []
         for name in self.annotators:
-            items = experiment.held_out(split, name)
+            step = SFT.prediction(experiment.inputs, name, split)
+            items = step.items
             ids = [codec.prompt(item.inputs).ids for item in items]
-            prompts.append((runner, Prompts(ids, *sampling(experiment, name, split))))
+            prompts.append((runner, Prompts(ids, *Sampling.of(experiment.config).noise(step))))
             groups.append((runner, [scored_responses(codec, *pair) for pair in zip(items, ids, strict=True)]))
             lengths += [len(codec.response(annotation).ids) for item in items for annotation in item.by(name)]
 
@@ -194,8 +201,7 @@ class Benchmark:
     def pipeline(self) -> Record:
         """Grain's batches alone, with no model behind them."""
         log.info("Timing the input pipeline")
-        data = CAPO.data(self.experiment, self.annotators)
-        streams = [dataclasses.replace(own.stream, epochs=_PIPELINE_STEPS) for own in data]
+        streams = self._streams(CAPO, epochs=_PIPELINE_STEPS)
         batches = self._trainer(CAPO).batches(streams, [0] * len(streams))
         counts: list[int] = []
         used = (int(packing.used_slots(rows).sum()) for rows in itertools.islice(batches, _PIPELINE_STEPS))
@@ -211,9 +217,9 @@ class Benchmark:
             splits = {split: tuple(demo.generate_items(split, items, annotators)) for split in SPLITS}
             config = self.experiment.config.copy_and_resolve_references()
             config.data.annotators, config.data.max_items, config.capo.max_contrasts = ("Ann1",), 0, 15
-            own = Benchmark(Experiment(config, given=Corpus("synthetic", demo.TASK, splits)), math.inf)
-            _ = own.experiment.codec  # Trained before the clock starts.
-            packing_seconds = timing.clock(functools.partial(list, CAPO.data(own.experiment, ["Ann1"])))
+            inputs = Inputs(config, Library(given=Corpus("synthetic", demo.TASK, splits)))
+            own, _ = Benchmark(Experiment(inputs), math.inf), inputs.language_model  # Made before the clock starts.
+            packing_seconds = timing.clock(functools.partial(own._streams, CAPO, epochs=1))
             found = own.training(CAPO)
             yield {
                 "items": items,
@@ -222,12 +228,20 @@ class Benchmark:
                 **{name: found[name] for name in ("pairs_per_second", "step_memory_bytes")},
             }
 
+    def _steps(self, method: Trained) -> list[Train]:
+        return [method.step(self.experiment.inputs, name) for name in self.annotators]
+
+    def _streams(self, method: Trained, epochs: float) -> list[RowStream]:
+        steps = self._steps(method)
+        pairs = zip(steps, trimmed_rows(steps, self.context, with_reference=False), strict=True)
+        return [dataclasses.replace(step.optimizer.stream(rows), epochs=epochs) for step, rows in pairs]
+
     def _trainer(self, method: Trained) -> Trainer:
-        backbone, rate = self.experiment.backbone, method.schedule(self.experiment.config)["learning_rate"]
-        return backbone.trainer(method.recipe(self.experiment), backbone.frozen, rate)
+        backbone = self.experiment.subject
+        return backbone.trainer(self._steps(method)[0].recipe(self.context, len(self.annotators)), backbone.frozen)
 
     def _runner(self) -> Runner:
-        backbone = self.experiment.backbone
+        backbone = self.experiment.subject
         return backbone.runner(backbone.initial_adapter(0), interruptible=False)
 
 

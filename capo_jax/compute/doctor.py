@@ -33,7 +33,8 @@ from capo_jax.storage import Record
 from capo_jax.training import costs, hosts, meshes, timing
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
-from capo_jax.training.loop import Trainer
+from capo_jax.training.loop import Hyperparameters, Trainer
+from capo_jax.training.losses import pairwise
 from capo_jax.training.objectives import Objective
 from capo_jax.training.step import Recipe, State, state_shapes
 
@@ -158,7 +159,7 @@ class Doctor:
         name, dtype, rows = ("llama-10m", "float32", 1) if is_cpu else ("llama-1b", "bfloat16", 8)
         policy = _policy(name, dtype)
         base = load_weights(_preset(name), policy.model, policy.model.dtype, mesh)
-        trainer = Trainer(Recipe(policy, Objective("pairwise"), rows * mesh.size), base, mesh, 1e-5)
+        trainer = Trainer(Recipe(policy, Objective(pairwise), rows * mesh.size), base, mesh)
         row = _rows(512, 1)[0]
         batch = packing.stack([row] * len(meshes.local_slots(rows * mesh.size, mesh)))
         state = trainer.start([_random(policy.declare(), jnp.float32, mesh)])
@@ -194,12 +195,12 @@ class _Trial:
 
     @functools.cached_property
     def stepped(self) -> tuple[State, dict]:
-        recipe = Recipe(self.policy, Objective("pairwise"), _ROWS, self.microbatches, clip_norm=np.inf)
-        size, trainer = recipe.batch_rows(1, self.mesh), Trainer(recipe, self.base, self.mesh, 1e-3)
+        recipe = Recipe(self.policy, Objective(pairwise), _ROWS, self.microbatches, clip_norm=np.inf)
+        size, trainer = recipe.batch_rows(1, self.mesh), Trainer(recipe, self.base, self.mesh)
         rows = _rows(128, _ROWS)
         batch = packing.stack(rows[i] if i < _ROWS else rows[0].blank() for i in meshes.local_slots(size, self.mesh))
         state = trainer.start([_random(self.policy.declare(), jnp.float32, self.mesh)])
-        [(state, metrics)] = trainer.steps(state, [batch], [1])
+        [(state, metrics)] = trainer.steps(state, [batch], [Hyperparameters(1, 1e-3)])
         return state, metrics
 
     def step_error(self, other: "_Trial") -> float:
@@ -264,7 +265,7 @@ def _try_lease(folder: epath.Path) -> None:
         return
     finally:
         lease.release()
-    raise CapoError(f"{folder.parent} lets two workers create the same file, so they could spoil each other's stages.")
+    raise CapoError(f"{folder.parent} lets two workers create the same file, so they could spoil each other's steps.")
 
 
 def _has_accelerator() -> bool:

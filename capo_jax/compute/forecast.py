@@ -1,15 +1,23 @@
-"""What a sweep will train, counted from its data with no weights loaded."""
+"""What a sweep will train and in which groups, counted from its data with no weights loaded."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from etils import epath
 
 from capo_jax.console import warn_once
 from capo_jax.errors import CapoError
-from capo_jax.methods.backbone import find_source, presets
+from capo_jax.methods.backbone import presets
+from capo_jax.methods.experiment import Experiment, by_model, graph_of
+from capo_jax.methods.inputs import Inputs, Library
 from capo_jax.settings.config import Settings, make_config
-from capo_jax.sweeps.experiment import Experiment
-from capo_jax.workdir.folder import Cell, Workdir
+from capo_jax.steps import executor
+from capo_jax.steps.step import Step
+from capo_jax.steps.store import Context, Store
+from capo_jax.workdir.cells import Cell
+
+_NOWHERE = Store(epath.Path())
 
 
 class Cost(NamedTuple):
@@ -18,45 +26,43 @@ class Cost(NamedTuple):
     flops: int = 0
 
 
-def total(costs: list[Cost]) -> Cost:
-    return Cost(*map(sum, zip(*costs, strict=True)))
+def total(costs: Sequence[Cost | None]) -> Cost:
+    return Cost(*map(sum, zip(*filter(None, costs), strict=True)))
 
 
-def dry_experiment(settings: Settings) -> Experiment:
+def dry_experiment(settings: Settings, library: Library | None = None) -> Experiment:
     """Where the hub refuses a known model, its preset stands in, with a tokenizer trained on the corpus."""
-    name = settings["model.name"]
+    name, library = settings["model.name"], library or Library(dry=True)
     try:
-        _ = find_source(name, settings["model.revision"]).config
+        _ = library.source(name, settings["model.revision"]).config
     except CapoError as error:
         if name not in presets().SHAPES:
             raise
         stand_in = presets().SHAPES[name]
         warn_once(f"{error} Counting with the preset {stand_in}, so tokens are approximate.")
         settings = settings | {"model.name": stand_in, "model.revision": "", "model.chat_template": False}
-    return Experiment(make_config(settings), dry=True)
+    return Experiment(Inputs(make_config(settings), library))
 
 
-def stage_costs(experiment: Experiment, known: dict[str, Cost]) -> Iterator[tuple[str, str, Cost]]:
-    """(name, key, cost) of each stage of training, and of each reference pass. `known` saves counting twice."""
-    for job in experiment.training:
-        for stage in job.stages:
-            if job.cost and stage.key not in known:
-                known[stage.key] = Cost(**job.cost(stage))
-            if job.cost:
-                yield stage.name, stage.key, known[stage.key]
+def context_of(experiment: Experiment) -> Context:
+    """For steps that are only counted or timed."""
+    return Context(_NOWHERE, experiment.execution)
 
 
-def is_whole(experiment: Experiment) -> bool:
-    """Whether all of its training is counted. Matching a baseline trains nothing."""
-    return all(job.cost or job.stages[0].kind == "match" for job in experiment.training)
+def step_costs(experiment: Experiment, known: dict[Step, Cost | None]) -> dict[Step, Cost | None]:
+    """None for a step that cannot be counted. `known` saves counting twice."""
+    context = context_of(experiment)
+    for step in (step for step in experiment.own_steps if step not in known):
+        known[step] = None if (cost := step.cost(context)) is None else Cost(**cost)
+    return {step: known[step] for step in experiment.own_steps if known[step] != Cost()}
 
 
 @dataclasses.dataclass(frozen=True)
 class CellForecast:
     """
     Attributes:
-        cost: Of the stages that no earlier cell has.
-        shared: For each kind of stage that an earlier cell has, that cell.
+        cost: Of the steps that no earlier cell has.
+        shared: For each kind of step that an earlier cell has, that cell.
     """
 
     cell: Cell
@@ -66,14 +72,24 @@ class CellForecast:
     is_whole: bool
 
 
-def forecast(workdir: Workdir) -> list[CellForecast]:
-    known: dict[str, Cost] = {}
-    owners: dict[str, int] = {}
-    forecasts = []
-    for cell in workdir.cells:
-        experiment = dry_experiment(cell.settings)
-        stages = {key: name for name, key, _ in stage_costs(experiment, known)}
-        shared = {name: owners[key] for key, name in stages.items() if owners.setdefault(key, cell.index) != cell.index}
-        cost = total([known[key] for key in stages if owners[key] == cell.index])
-        forecasts.append(CellForecast(cell, experiment.subject.parameters["total"], cost, shared, is_whole(experiment)))
-    return forecasts
+class Group(NamedTuple):
+    steps: list[Step]
+    cells: list[int]
+
+
+def forecast(cells: Sequence[Cell]) -> tuple[list[CellForecast], list[Group]]:
+    library, known, owners, forecasts = Library(dry=True), dict[Step, Cost | None](), dict[Step, int](), []
+    experiments = {cell.number: dry_experiment(cell.settings, library) for cell in cells}
+    for cell in cells:
+        costs, number = step_costs(experiments[cell.number], known), cell.number
+        shared = {step.title: owners[step] for step in costs if owners.setdefault(step, number) != number}
+        cost = total([own for step, own in costs.items() if owners[step] == number])
+        parameters = experiments[number].subject.parameters["total"]
+        forecasts.append(CellForecast(cell, parameters, cost, shared, None not in costs.values()))
+    having = {number: set(experiment.steps) for number, experiment in experiments.items()}
+    groups = [
+        Group(steps, [number for number, own in having.items() if own.intersection(steps)])
+        for alike in by_model(cells)
+        for steps in executor.groups(graph_of([experiments[cell.number] for cell in alike]), _NOWHERE)
+    ]
+    return forecasts, groups

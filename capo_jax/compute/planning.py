@@ -10,21 +10,20 @@ import psutil
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from capo_jax.compute import forecast
-from capo_jax.compute.programs import Decoding, Program, Scoring, Step, frozen_shapes
+from capo_jax.compute.programs import Decoding, Program, Scoring, TrainStep
 from capo_jax.compute.topologies import CHIPS, GIB, Topology
 from capo_jax.console import log
 from capo_jax.errors import CapoError
-from capo_jax.methods.decoder.prediction import sampling
+from capo_jax.methods.decoder.decoding import Sampling
+from capo_jax.methods.decoder.reference import Reference
 from capo_jax.methods.decoder.trained import CAPO, SFT
+from capo_jax.methods.experiment import Experiment
 from capo_jax.models import axes
 from capo_jax.settings.config import Settings
 from capo_jax.storage import Record
-from capo_jax.sweeps.experiment import Experiment
-from capo_jax.training import meshes
+from capo_jax.training import meshes, placement
 from capo_jax.training.generation import DecodeRequest
 from capo_jax.training.inference import Runner
-
-_ESTIMATE_SHARE = 0.6  # Of a device. The compiler has needed up to 1.55 times the estimate.
 
 
 def experiment_for(settings: Settings, is_elsewhere: bool) -> Experiment:
@@ -38,7 +37,7 @@ def experiment_for(settings: Settings, is_elsewhere: bool) -> Experiment:
 
 def mesh_for(experiment: Experiment, topology: Topology, memory: float, is_abstract: bool = False) -> Any:
     """An abstract one needs no compiler."""
-    sizes = experiment.backbone.mesh_sizes(topology.chips, memory)
+    sizes = experiment.subject.mesh_sizes(topology.chips, memory)
     if not is_abstract:
         return meshes.make_mesh(**sizes, devices=topology.devices())
     device = AbstractDevice(topology.chip.kind, None, "gpu" if topology.is_gpu else "tpu")
@@ -47,19 +46,25 @@ def mesh_for(experiment: Experiment, topology: Topology, memory: float, is_abstr
 
 def programs_of(experiment: Experiment, mesh: Any, memory: float | None) -> dict[str, Any]:
     """The SFT step, the CAPO step if the config has one, the scorer and the decoder."""
-    config, backbone, split = experiment.config, experiment.backbone, experiment.config.eval.splits[0]
-    has_pairs = any(job.stages[0].kind == "reference" for job in experiment.training)
+    cell, config, backbone = experiment.inputs, experiment.config, experiment.subject
+    has_pairs, context = (
+        any(isinstance(step, Reference) for step in experiment.own_steps),
+        forecast.context_of(experiment),
+    )
     methods, shape = [SFT, CAPO] if has_pairs else [SFT], (config.batch.row_length, config.capo.max_contrasts)
-    annotators, policy = experiment.annotators[: backbone.adapters_at_once], backbone.policy
-    steps = {method.name: Step(method.recipe(experiment), len(annotators), *shape, mesh) for method in methods}
+    annotators, policy = cell.annotators[: backbone.adapters_at_once(config.batch.rows, mesh, memory)], backbone.policy
+    recipes = {method.name: method.step(cell, annotators[0]).recipe(context, len(annotators)) for method in methods}
+    steps = {name: TrainStep(recipe, len(annotators), *shape, mesh) for name, recipe in recipes.items()}
 
     def prompts(annotator: str) -> list[DecodeRequest]:
-        temperatures, items = tuple(sampling(experiment, annotator, split)[1]), experiment.held_out(split, annotator)
-        return [DecodeRequest(0, experiment.codec.prompt(item.inputs).ids, 0, temperatures) for item in items]
+        items, temperatures = cell.held_out(config.eval.splits[0], annotator), tuple(Sampling.of(config).temperatures())
+        return [DecodeRequest(0, cell.language_model.codec.prompt(item.inputs).ids, 0, temperatures) for item in items]
 
-    weights = frozen_shapes(policy, mesh), axes.place(policy.declare(), jnp.float32, mesh)
+    weights = placement.frozen_shapes(policy, mesh), axes.place(policy.declare(), jnp.float32, mesh)
     sizes = config.batch.row_length, config.eval.rows_per_device, config.eval.prompts_per_device
-    runner = Runner(policy, *weights, mesh, *sizes, adapters_at_once=backbone.adapters_at_once, memory=memory)
+    runner = Runner(
+        policy, *weights, mesh, *sizes, adapters_at_once=backbone.adapters_at_once(1, mesh, memory), memory=memory
+    )
     decoding = Decoding(runner, list(filter(None, map(prompts, annotators))), config.data.max_response_tokens)
     return {**steps, "scoring": Scoring(runner), **({"decoding": decoding} if decoding.prompts else {})}
 
@@ -78,7 +83,7 @@ def smallest_fitting(settings: Settings, topologies: Sequence[Topology]) -> Topo
         memory = topology.chip.memory
         programs = programs_of(experiment, mesh_for(experiment, topology, memory, is_abstract=True), memory)
         needed = max(program.estimated_bytes() for program in programs.values())
-        if needed <= _ESTIMATE_SHARE * memory and not _decodes_slowly(programs):
+        if needed <= placement.ESTIMATE_SHARE * memory and not _decodes_slowly(programs):
             return topology
     last = topologies[-1].name
     raise CapoError(f"{settings['model.name']} fits no size up to {last}. `capo plan --topology {last}` says why.")
@@ -89,11 +94,12 @@ def make_plan(
 ) -> Record:
     """`memory` and `peak_flops` describe one device. They default to the topology's, and `memory` to this machine's."""
     experiment = experiment_for(settings, is_elsewhere=bool(topology or memory))
-    if experiment.subject.is_encoder:
+    if experiment.subject.model.is_encoder:
         raise CapoError("A plan is for training a decoder, and this config has only label models.")
-    if not forecast.is_whole(experiment):
+    costs = list(forecast.step_costs(experiment, {}).values())
+    if None in costs:
         log.warning("Label models and their explainers are not counted.")
-    backbone = experiment.backbone
+    backbone = experiment.subject
     if topology:
         memory = memory or topology.chip.memory
         mesh = mesh_for(experiment, topology, memory)
@@ -105,7 +111,7 @@ def make_plan(
     available = int(memory or psutil.virtual_memory().total)
     too_large = {name for name, (size, accepted) in measured.items() if size > available or not accepted}
 
-    cost = forecast.total(list({key: cost for _, key, cost in forecast.stage_costs(experiment, {})}.values()))
+    cost = forecast.total(costs)
     chip = topology.chip if topology else CHIPS["v5e"]
     peak_flops = peak_flops or (chip.float32_flops if settings["model.dtype"] == "float32" else chip.peak_flops)
     decoding = programs.get("decoding")
@@ -114,14 +120,14 @@ def make_plan(
         "parameters": backbone.parameters["total"],
         "non_embedding_parameters": backbone.parameters["non_embedding"],
         "trainable_parameters": backbone.parameters["trainable"],
-        "dtype": backbone.dtype,
+        "dtype": backbone.model.dtype,
         "topology": topology and topology.name,
         "devices": mesh.size,
         "mesh": dict(mesh.shape),
         "decoding_mesh": dict((decoding.mesh if decoding else mesh).shape),
         "rows_per_device": programs["sft"].rows_per_device,
         "memory_source": "compiler" if topology else "estimate",
-        "bytes_per_step": {name: size for name, (size, _) in measured.items() if isinstance(programs[name], Step)},
+        "bytes_per_step": {name: size for name, (size, _) in measured.items() if isinstance(programs[name], TrainStep)},
         "bytes_per_program": {name: size for name, (size, _) in measured.items()},
         "bytes_per_device": max(size for size, _ in measured.values()),
         "bytes_available": available,

@@ -15,10 +15,8 @@ from capo_jax.compute import gpus
 from capo_jax.data import packing
 from capo_jax.errors import RunError
 from capo_jax.models import axes, decoding
-from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
-from capo_jax.models.transformer import LONG_ROW, declare
-from capo_jax.training import generation, head, meshes, placement
+from capo_jax.training import generation, meshes, placement
 from capo_jax.training.generation import DecodeRequest
 from capo_jax.training.inference import Runner, score_rows
 from capo_jax.training.step import Recipe, Schedule, make_step, state_shapes
@@ -70,7 +68,7 @@ class Program:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step(Program):
+class TrainStep(Program):
     recipe: Recipe
     adapters: int
     row_length: int
@@ -85,8 +83,8 @@ class Step(Program):
         size = self.recipe.batch_rows(self.adapters, mesh)
         rows = _batch_of(packing.empty_row(self.row_length, self.contrasts), size, mesh)
         schedule = Schedule(*(axes.placed((self.adapters,), t, (None,), mesh) for t in ("float32", *["int32"] * 3)))
-        numbers = dict.fromkeys(self.recipe.objective.split()[1], axes.placed((), "float32", (), mesh))
-        return frozen_shapes(policy, mesh), state_shapes(policy, self.adapters, mesh), rows, schedule, numbers
+        numbers = dict.fromkeys(self.recipe.objective.split()[1], schedule.peak)
+        return placement.frozen_shapes(policy, mesh), state_shapes(policy, self.adapters, mesh), rows, schedule, numbers
 
     def state_bytes(self) -> int:
         """Frozen weights, trainable weights, their gradient and Adam's two moments. This part is exact."""
@@ -95,7 +93,9 @@ class Step(Program):
 
     def estimated_bytes(self) -> float:
         rows = self.rows_per_device // self.recipe.microbatches
-        return self.state_bytes() + _pass_bytes(self.recipe.policy, self.mesh, rows, self.row_length, trains=True)
+        return self.state_bytes() + placement.pass_bytes(
+            self.recipe.policy, self.mesh, rows, self.row_length, trains=True
+        )
 
     @property
     def rows_per_device(self) -> int:
@@ -115,12 +115,14 @@ class Scoring(Program):
     def call(self) -> tuple[Any, tuple]:
         runner, (size, parts) = self.runner, self.runner.scoring_batch
         batch = _batch_of((packing.empty_row(runner.row_length), jnp.int32(0), jnp.float32(1)), size, self.mesh)
-        return score_rows, (runner.policy, runner.base, [runner.adapter] * runner.capacity, *batch, parts)
+        return score_rows, (runner.policy, runner.base, [runner.adapter] * runner.scoring_capacity, *batch, parts)
 
     def estimated_bytes(self) -> float:
         runner = self.runner
-        weights = placement.bytes_on_a_device((runner.base, [runner.adapter] * 2 * runner.capacity))
-        return weights + _pass_bytes(runner.policy, self.mesh, runner.rows_per_device, runner.row_length, trains=False)
+        weights = placement.bytes_on_a_device((runner.base, [runner.adapter] * 2 * runner.scoring_capacity))
+        return weights + placement.pass_bytes(
+            runner.policy, self.mesh, runner.rows_per_device, runner.row_length, trains=False
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,22 +171,5 @@ class Decoding(Program):
         return self.other_bytes + placement.bytes_on_a_device(self.weights) + cache
 
 
-def frozen_shapes(policy: Policy, mesh: Any) -> Tree:
-    return axes.place(declare(policy.model), policy.model.dtype, mesh) if policy.rank else {}
-
-
 def _batch_of(row: Tree, size: int, mesh: Any) -> Tree:
     return jax.tree.map(lambda x: axes.placed((size, *x.shape), x.dtype, ("batch", *[None] * x.ndim), mesh), row)
-
-
-def _pass_bytes(policy: Policy, mesh: Any, rows: int, length: int, trains: bool) -> float:
-    """Activations, attention's scratch space, logits, and the weights that are gathered at one time."""
-    model, arch, tensor = policy.model, policy.model.arch, mesh.shape["tensor"]
-    width = jnp.dtype(model.dtype).itemsize
-    linears = [w for w in jax.tree.leaves(declare(model)[model.STACK]) if w.ndim == 3]
-    per_layer = sum(w.shape[1] for w in linears) / tensor + arch.width
-    kept = trains * arch.layers * (arch.width if model.remat else per_layer) + 4 * per_layer
-    attention = 3 * 4 * arch.heads / tensor * min(length, LONG_ROW) / 4
-    logits = 3 * 4 * rows * head.chunk_size(axes.platform(mesh), rows, length) * arch.vocab_size
-    gathered = 2 * sum(w.shape[1] * w.shape[2] for w in linears) / tensor + arch.vocab_size * arch.width
-    return rows * length * (kept * width + attention) + logits + gathered * width

@@ -16,16 +16,18 @@ POLICIES: dict[str, Callable[[Task, str, str, int], bool]] = {
     "different_label": lambda task, ours, theirs, tolerance: ours != theirs,
     "near": lambda task, ours, theirs, tolerance: task.distance(ours, theirs) <= tolerance,
 }
-REGISTERED: dict[str, Callable[[Annotation, Annotation], bool]] = {}  # (target, other) -> admitted
 
 
 @dataclasses.dataclass(frozen=True)
 class ContrastPolicy:
+    """`rule` is a registered function, from (target, other) to whether it is admitted. Else `name` is in POLICIES."""
+
     task: Task
     name: str = "any"
     tolerance: int = 1
     max_contrasts: int = 8
     seed: int = 0
+    rule: Callable[[Annotation, Annotation], bool] | None = None
 
     def __post_init__(self) -> None:
         if self.name == "near" and not self.task.ordinal:
@@ -35,8 +37,8 @@ class ContrastPolicy:
         """Whether the two are by different people and suit the policy."""
         if other.annotator == target.annotator:
             return False
-        if self.name in REGISTERED:
-            return REGISTERED[self.name](target, other)
+        if self.rule:
+            return self.rule(target, other)
         return POLICIES[self.name](self.task, target.label, other.label, self.tolerance)
 
     def candidates(self, item: Item, target: Annotation) -> list[int]:

@@ -16,7 +16,7 @@ _IN_WORD = rf"(?<=\p{{L}}{_MARK}*){_MARK}"
 _PUNCTUATION = regex.compile(rf"(?!{_IN_WORD})[^\p{{L}}\p{{N}}_\s]", regex.V1)
 _OTHER_PUNCTUATION = r"[\p{P}--[\x00-\u036f\u2000-\u2e7f]]"  # Such as the danda and the ideographic full stop.
 _UNSPLIT = regex.compile(rf"{_UNSPACED}{_MARK}*|{_OTHER_PUNCTUATION}", regex.V1)
-_NOT_PLAIN = regex.compile(rf"{_UNSPACED}|{_IN_WORD}", regex.V1)
+
 
 _ENGLISH = frozenset(
     ["the", "and", "it", "that", "this", "not", "are", "with", "but", "because", "have", "they", "you"]
@@ -63,11 +63,6 @@ def without_punctuation(text: str) -> str:
 def spaced(text: str) -> str:
     """For a tokenizer that splits only at spaces and ASCII punctuation."""
     return _UNSPLIT.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
-
-
-def are_plain(texts: Iterable[str]) -> bool:
-    """Whether all words are runs of letters between spaces, with no marks."""
-    return not any(map(_NOT_PLAIN.search, texts))
 
 
 def is_english(texts: Iterable[str]) -> bool:

@@ -9,7 +9,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax import seeds
 from capo_jax.data import crowds
-from capo_jax.data.corpus import Annotation, Corpus, Item
+from capo_jax.data.corpus import Annotation, Item
+from capo_jax.data.tasks import Task
 from capo_jax.data.words import words
 from capo_jax.evaluation.metrics import labels, style
 from capo_jax.evaluation.predictions import Output, Prediction
@@ -18,8 +19,8 @@ from capo_jax.evaluation.predictions import Output, Prediction
 class Histories:
     """All training annotations, and what is worked out once for everyone. `[name]` gives one annotator's."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self.task, self.train = corpus.task, corpus.splits["train"]
+    def __init__(self, task: Task, train: Sequence[Item]) -> None:
+        self.task, self.train = task, train
         self.items = crowds.by_annotator(self.train)
 
     def __getitem__(self, annotator: str) -> "History":

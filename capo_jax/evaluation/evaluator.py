@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from capo_jax import storage
 from capo_jax.console import progress_bar
 from capo_jax.data import crowds
-from capo_jax.data.corpus import Item, annotators_of, content
+from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.data.tasks import Task
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
@@ -23,6 +22,13 @@ from capo_jax.storage import Record
 LabelPredictions = dict[str, dict[str, LabelPrediction]]  # By item, then annotator. EVERYONE stands for each of them.
 
 
+def shared_labels(task: Task, items: Sequence[Item], shares_NC: np.ndarray) -> LabelPredictions:
+    """The same for each annotator. `shares_NC` may be one row for all items."""
+    rows = np.broadcast_to(shares_NC, (len(items), len(task.labels)))
+    given = (LabelPrediction(soft_labels.chosen_labels(task, own_C, 0.5), own_C.tolist()) for own_C in rows)
+    return {item.id: {EVERYONE: own} for item, own in zip(items, given, strict=True)}
+
+
 @dataclasses.dataclass
 class Scores:
     """Rows of tables: for each item, each annotator and all, each pair of annotators, and each temperature."""
@@ -31,6 +37,7 @@ class Scores:
     totals: list[Record] = dataclasses.field(default_factory=list)
     matrices: list[Record] = dataclasses.field(default_factory=list)
     curves: list[Record] = dataclasses.field(default_factory=list)
+    generations: list[Record] = dataclasses.field(default_factory=list)  # For people to read.
 
     def add(self, place: Record, rows: list[Record], of_sets: Mapping[str, Record] | None = None) -> None:
         """`rows` are of items, and their means become totals. `of_sets` has more totals, by annotator."""
@@ -132,11 +139,6 @@ class LabelEvaluator:
         wanted = set(targets)
         scored = ((item, [name for name in annotators_of([item]) if not wanted or name in wanted]) for item in items)
         self.scored = [(item, names) for item, names in scored if names]
-
-    @property
-    def digest(self) -> str:
-        """Of who is scored on what."""
-        return storage.digest([(content([item]), names) for item, names in self.scored])
 
     def score(self, predictions: LabelPredictions, method: str, into: Scores) -> None:
         place, rows, predicted = {"method": method, "split": self.split}, [], []

@@ -22,7 +22,7 @@ _MOST_RANKED = 5000  # Their gradients take 2.5 GiB.
 class Inspection:
     def __init__(self, trained: TrainedCell, annotator: str, method: str) -> None:
         self._trained, self._annotator, self._method = trained, annotator, trained.named(method)
-        self._corpus = trained.experiment.corpus
+        self._corpus = trained.inputs.corpus
         if annotator not in self._corpus.annotators:
             raise unknown("annotator of this run", annotator, self._corpus.annotators)
 

@@ -13,9 +13,10 @@ from capo_jax.compute.topologies import Topology, find_topologies
 from capo_jax.console import log
 from capo_jax.errors import CapoError
 from capo_jax.methods.backbone import find_source
+from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.inputs import Inputs
 from capo_jax.models.sources import Source
 from capo_jax.settings.config import Settings, make_config
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.workdir.cells import Cell
 
 
@@ -58,13 +59,13 @@ def weight_bytes(cells: Sequence[Cell]) -> int:
 
 
 def _models(settings: Settings) -> Iterator[Source]:
-    experiment = Experiment(make_config(settings))
+    experiment = Experiment(Inputs(make_config(settings)))
     if "decoder" in experiment.needs:
-        yield experiment.backbone.source
+        yield find_source(settings["model.name"], settings["model.revision"])
     if "encoder" in experiment.needs:
-        yield experiment.label_inputs.encoder.source
-    if settings["eval.encoder"] and any(method.answers for method in experiment.methods):
-        yield find_source(settings["eval.encoder"])
+        yield experiment.inputs.encoder.source
+    if experiment.text_encoder:
+        yield experiment.text_encoder.source
 
 
 def check_models(cells: Sequence[Cell], token: str | bool | None = None) -> None:
@@ -95,7 +96,7 @@ def fetch(cells: Sequence[Cell]) -> list[Source]:
     check_models(cells)
     for settings in {storage.digest(_of_data(cell.settings)): cell.settings for cell in cells}.values():
         log.info("Fetching %s", settings["data.source"])
-        _ = Experiment(make_config(settings)).whole_corpus
+        _ = Inputs(make_config(settings)).whole_corpus
     sources = models_of(cells)
     for source in sources:
         log.info("Fetching %s", source.title)

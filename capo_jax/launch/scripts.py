@@ -90,12 +90,12 @@ def slurm_options(hardware: Hardware) -> dict[str, object]:
 
 
 def _numbers(cells: Sequence[Cell]) -> str:
-    return ",".join(str(cell.index) for cell in cells)
+    return ",".join(str(cell.number) for cell in cells)
 
 
 def _own_folder(workdir: Workdir, cells: Sequence[Cell]) -> epath.Path:
     """For the scripts of a launch that takes only `cells`."""
-    return _folder(workdir) / ("" if len(cells) == len(workdir.cells) else storage.digest(_numbers(cells)))
+    return _folder(workdir) / ("" if len(cells) == len(workdir.cells) else storage.digest([cell.id for cell in cells]))
 
 
 def slurm(
@@ -109,7 +109,7 @@ def slurm(
 ) -> Launch:
     """`options` are sbatch's, by their long names, and `extra` are more of them as typed."""
     folder, path = _folder(workdir), _own_folder(workdir, cells) / "job.sh"
-    tasks = f"0-{len(cells) - 1}" if len(cells) == len(workdir.cells) else _numbers(cells)
+    tasks = f"0-{len(cells) - 1}" if [c.number for c in cells] == list(range(len(cells))) else _numbers(cells)
     fixed = {
         "job-name": workdir.name,
         "array": tasks + (f"%{parallel}" if parallel else ""),
@@ -134,7 +134,7 @@ def wandb(workdir: Workdir, cells: Sequence[Cell]) -> Launch:
         "project": settings["wandb.project"],
         **({"entity": settings["wandb.entity"]} if settings["wandb.entity"] else {}),
         "method": "grid",
-        "parameters": {"cell": {"values": [cell.index for cell in cells]}},
+        "parameters": {"cell": {"values": [cell.number for cell in cells]}},
         "command": [*_sweep_command(workdir), "${args}"],
     }
     script = fill("wandb.sh", {"WANDB": [sys.executable, "-m", "wandb"], "SWEEP_FILE": folder / "wandb.yaml"})
@@ -151,7 +151,7 @@ def tpu(
 ) -> Launch:
     """`settings` are those of launch/tpu.sh that the user chooses."""
     if not topology or topology.is_gpu:
-        raise CapoError(f"Cell {cells[0].index} has no TPU slice. Give --topology, or set hardware.devices.")
+        raise CapoError(f"Cell {cells[0].number} has no TPU slice. Give --topology, or set hardware.devices.")
     if not str(workdir.root).startswith("gs://"):
         raise CapoError(f"A slice's disks go with it, so --workdir must be a gs:// path, not {workdir.root}.")
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", str(settings["NAME"])):
@@ -171,7 +171,7 @@ def tpu(
         "tpu_worker.sh",
         {
             "WORKDIR": workdir.root,
-            "CELLS": [] if len(cells) == len(workdir.cells) else ["--cell", _numbers(cells)],
+            "CELLS": [] if len(cells) == len(workdir.cells) else ["--cell", ",".join(cell.id for cell in cells)],
             "MODELS": _place_for_models(topology, weight_bytes),
             "PYTHON_VERSION": "{}.{}".format(*sys.version_info),
         },

@@ -1,51 +1,87 @@
-"""What joins a stage to the training loop, whatever is trained."""
+"""What joins a step to the training loop, whatever is trained."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from etils import epath
 from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
-from capo_jax.data.packing import ResponseGroup
+from capo_jax.data.packing import AnyRows, ResponseGroup
 from capo_jax.data.pipeline import RowStream
+from capo_jax.errors import CapoError, RunError
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
+from capo_jax.steps.step import Value, title_of
+from capo_jax.steps.store import CURVE_FILE, Attempt
 from capo_jax.storage import Record
 from capo_jax.training import checkpoints, costs
 from capo_jax.training.inference import Runner
-from capo_jax.training.loop import AdapterRun, Trainer
+from capo_jax.training.loop import AdapterRun, Hyperparameters, Trainer
 from capo_jax.training.step import Trainable, state_shapes
 from capo_jax.training.tracking import Curve
-from capo_jax.workdir.stages import CURVE_FILE, Attempt, Stage
+
+LARGE_GROUP = 8  # A larger one saves plain files.
 
 
-def make_run(
-    attempt: Attempt,
-    stream: RowStream,
-    initial: Callable[[], Tree],
-    dev_nll: Callable[[Tree], float | None],
-    is_light: bool = False,
-) -> AdapterRun:
-    curve = Curve(attempt.folder / CURVE_FILE, [folder / CURVE_FILE for folder in attempt.earlier], attempt.listener)
-    saves = checkpoints.Checkpoints(attempt.folder, attempt.earlier, is_light)
-    return AdapterRun(attempt.stage.owner, stream, initial, dev_nll, saves, curve)
+class Optimizer(Value):
+    """`rows` are those of a step, and `seed` orders them."""
+
+    learning_rate: float
+    epochs: float
+    seed: int
+    rows: int
+    warmup: float
+    schedule: str
+    clip_norm: float
+    weight_decay: float
+
+    @classmethod
+    def of(cls, config: ConfigDict, learning_rate: float, epochs: float, seed: int) -> Self:
+        own = config.optimizer
+        return cls(
+            learning_rate, epochs, seed, config.batch.rows, own.warmup, own.schedule, own.clip_norm, own.weight_decay
+        )
+
+    @property
+    def compiled(self) -> tuple[int, float, float]:
+        """Those that are part of the program, so that a group must share them."""
+        return self.rows, self.clip_norm, self.weight_decay
+
+    def stream(self, rows: Sequence[AnyRows]) -> RowStream:
+        return RowStream(rows, self.seed, self.epochs, self.rows)
+
+    def run(
+        self,
+        attempt: Attempt,
+        rows: Sequence[AnyRows],
+        initial: Callable[[], Tree],
+        dev_nll: Callable[[Tree], float | None],
+        eval_every: int,
+        numbers: Mapping[str, float] | None = None,
+        keeps_best: bool = False,
+        is_light: bool = False,
+    ) -> AdapterRun:
+        stream, earlier = self.stream(rows), attempt.earlier
+        own = Hyperparameters(stream.steps, self.learning_rate, self.warmup, self.schedule, numbers)
+        curve = Curve(attempt.folder / CURVE_FILE, [folder / CURVE_FILE for folder in earlier], attempt.listener)
+        saves, name = checkpoints.Checkpoints(attempt.folder, earlier, is_light), title_of([attempt.step])
+        return AdapterRun(name, stream, own, initial, dev_nll, saves, curve, eval_every, keeps_best, attempt.check)
 
 
-def train(trainer: Trainer, attempts: Sequence[Attempt], runs: Sequence[AdapterRun]) -> Iterator[Record]:
-    """Keeps one checkpoint of each run, and gives the part of its stage's record that names it."""
-
-    def check_leases() -> None:
-        for attempt in attempts:
-            attempt.hold.check()
-
-    title = f"{attempts[0].stage.name} {', '.join(run.name for run in runs)}"
-    dataclasses.replace(trainer, before_save=check_leases).train(runs, title)
-    for attempt, run in zip(attempts, runs, strict=True):
-        attempt.hold.check()
+def train(
+    trainer: Trainer, attempts: Sequence[Attempt], runs: Sequence[AdapterRun], records: Sequence[Record]
+) -> Iterator[Record | CapoError]:
+    """Keeps one checkpoint of each run, and gives its record with that added, or else its error."""
+    errors: list[RunError | None] = trainer.train(runs, title_of([attempt.step for attempt in attempts]))
+    for run, record, error in zip(runs, records, errors, strict=True):
+        run.before_save()
         run.curve.save()
-        final = run.checkpoints.keep_newest()
-        yield {"checkpoint": f"{final.parent.name}/{final.name}"}
+        if error:
+            yield error
+        else:
+            final = run.checkpoints.keep_newest()
+            yield record | {"checkpoint": f"{final.parent.name}/{final.name}"}
 
 
 def mean_nll(runner: Runner, groups: Sequence[ResponseGroup]) -> Any:
@@ -57,11 +93,6 @@ def mean_nll(runner: Runner, groups: Sequence[ResponseGroup]) -> Any:
 def cost(policy: Policy, stream: RowStream) -> Record:
     work = costs.measure(stream.visited())
     return {"steps": stream.steps, "tokens": work.tokens, "flops": costs.flops(policy, work)}
-
-
-def files(stage: Stage) -> Record:
-    """Where a finished stage's weights and curve are, from the work directory."""
-    return {"checkpoint": stage.checkpoint.relative_to(stage.workdir).as_posix(), "curve": stage.relative(CURVE_FILE)}
 
 
 def read_weights(checkpoint: epath.Path, trained: Trainable, mesh: Mesh) -> Tree:

@@ -1,30 +1,21 @@
-"""What an experiment asks of a method. Nothing outside `methods/` knows more. docs/extending.md has an example."""
+"""A method is a function from a cell's inputs to steps. It does no work itself. docs/extending.md has an example."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from capo_jax import storage
-from capo_jax.data.corpus import content
 from capo_jax.errors import CapoError
-from capo_jax.evaluation.evaluator import LabelPredictions
-from capo_jax.evaluation.metrics.answers import Case
-from capo_jax.evaluation.predictions import Prediction
-from capo_jax.methods.setup import Setup
-from capo_jax.settings.config import Reads
+from capo_jax.methods.inputs import Inputs, Items, once_a_cell
+from capo_jax.methods.scoring import PREDICTIONS_FILE, LabelItems, Predict, Score
+from capo_jax.steps.step import Step
+from capo_jax.steps.store import Context, Store
 from capo_jax.storage import Record
-from capo_jax.training import hosts
-from capo_jax.workdir.stages import Attempt, Job, Stage
-
-_PREDICTIONS_FILE = "predictions.jsonl"
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
     """
     Attributes:
-        reads: Its own config keys. A change of one redoes its stages.
         controls: What it claims to beat, the fairest first. A method that has any leads the table and the report, and
             is compared with every other.
         baselines: What else it is compared with. All methods are compared with the human.
@@ -39,7 +30,6 @@ class Method:
 
     name: str
     _: dataclasses.KW_ONLY
-    reads: Reads = dataclasses.field(default_factory=Reads)
     controls: tuple[str, ...] = ()
     baselines: tuple[str, ...] = ()
     claims: tuple[str, ...] = ()
@@ -60,95 +50,67 @@ class Method:
         """The models that it loads: "decoder", "encoder", both or neither."""
         return set()
 
-    def check(self, setup: Setup) -> None:
+    def check(self, cell: Inputs) -> None:
         """Raises a CapoError for what the data makes impossible. No weights are loaded yet."""
 
-    def skipped(self, setup: Setup) -> dict[str, list[str]]:
+    def skipped(self, cell: Inputs) -> dict[str, list[str]]:
         """The targets whom it cannot serve, by what they lack."""
         return {}
 
-    def targets(self, setup: Setup) -> tuple[str, ...]:
+    def targets(self, cell: Inputs) -> tuple[str, ...]:
         """Those whom it serves."""
-        skipped = {name for names in self.skipped(setup).values() for name in names}
-        return tuple(name for name in setup.annotators if name not in skipped)
+        skipped = {name for names in self.skipped(cell).values() for name in names}
+        return tuple(name for name in cell.annotators if name not in skipped)
 
-    def training(self, setup: Setup) -> Iterable[Job]:
-        """All that must be done before it can predict, in order. Methods may share jobs."""
+    def training(self, cell: Inputs) -> Iterable[Step]:
+        """The steps that make its models, also for targets with nothing to predict. What they need comes with them."""
         return ()
 
-    def prediction(self, setup: Setup) -> Iterable[Job]:
-        raise NotImplementedError
+    def predictions(self, cell: Inputs, split: str) -> Sequence[Predict]:
+        """Its responses, by one step for each annotator."""
+        return ()
 
-    def cases(self, setup: Setup, split: str) -> list[Case]:
-        """Its responses, once its jobs are done."""
-        return []
+    def figures(self, cell: Inputs) -> Sequence[Step]:
+        """The steps whose records have numbers of its own for results.csv."""
+        return ()
 
-    def labels(self, setup: Setup, split: str) -> LabelPredictions:
-        """Its labels, if it gives no responses."""
-        return {}
+    def label_score(self, cell: Inputs, split: str, scored: LabelItems) -> Score | None:
+        """If it gives labels and no responses."""
+        return None
 
-    def answer(self, setup: Setup, annotator: str, greedy: bool) -> list[Record]:
-        """For `setup.asked`, if its record has no model that `capo generate` can load by itself."""
+    def answer(self, cell: Inputs, context: Context, items: Items, annotator: str, temperature: float) -> list[Record]:
+        """For new items, if its record has no model that `capo generate` can load by itself."""
         raise CapoError(f"{self.name} cannot answer new items.")
 
-    def figures(self, setup: Setup) -> dict[str, Record]:
-        """By annotator, numbers of its own for results.csv."""
-        return {}
-
-    def warnings(self, setup: Setup) -> Iterable[str]:
-        """What a reader of its results must know."""
+    def warnings(self, cell: Inputs, store: Store) -> Iterable[str]:
+        """What a reader of its results must know. Like the next two, it is asked once its steps are done."""
         return ()
 
-    def record(self, setup: Setup) -> Record:
+    def record(self, cell: Inputs, store: Store) -> Record:
         """Its part of cell.json."""
         return {}
 
-    def receipt(self, setup: Setup) -> Record:
-        return {"backbone": setup.config.model.name if "decoder" in self.needs else None}
+    def receipt(self, cell: Inputs, store: Store) -> Record:
+        return {"backbone": cell.config.model.name if "decoder" in self.needs else None}
 
 
 class Answering(Method):
-    """Has a stage of predictions for each annotator and split."""
+    """Predicts for one annotator at a time."""
 
-    def prediction_inputs(self, setup: Setup, annotator: str) -> Record:
-        """What its predictions depend on, besides the items."""
-        return self.reads(setup.config)
-
-    def predict(self, setup: Setup, annotators: Sequence[str], split: str) -> Iterable[tuple[list[Prediction], Record]]:
-        """For each annotator, the predictions for their held-out items, and counts of what was cut."""
+    def prediction(self, cell: Inputs, annotator: str, split: str) -> Predict:
         raise NotImplementedError
 
-    def prediction_stages(self, setup: Setup, split: str) -> Iterator[Stage]:
-        for annotator in self.targets(setup):
-            if items := setup.held_out(split, annotator):
-                inputs = {"method": self.name, "annotator": annotator, "split": split}
-                inputs |= {"items": storage.digest(content(items)), "train": setup.corpus.digests["train"]}
-                yield Stage(setup.workdir, "predict", "predict", inputs | self.prediction_inputs(setup, annotator))
+    def place(self, cell: Inputs, annotator: str, split: str) -> tuple[str, str, str, str, Items]:
+        """The first fields of any `Predict`."""
+        return "predict", annotator, self.name, split, cell.held_out(split, annotator)
 
-    def prediction(self, setup: Setup) -> Iterator[Job]:
-        for split in setup.config.eval.splits:
-            work = functools.partial(self._write_predictions, setup, split)
-            yield from Job.in_groups(list(self.prediction_stages(setup, split)), work, setup.backbone.adapters_at_once)
+    @once_a_cell
+    def predictions(self, cell: Inputs, split: str) -> Sequence[Predict]:
+        return [self.prediction(cell, name, split) for name in self.targets(cell) if cell.held_out(split, name)]
 
-    def cases(self, setup: Setup, split: str) -> list[Case]:
-        return [
-            Case(stage.inputs["annotator"], item, Prediction.from_record(record))
-            for stage in self.prediction_stages(setup, split)
-            for item, record in zip(
-                setup.held_out(split, stage.inputs["annotator"]),
-                storage.read_records(stage.output(_PREDICTIONS_FILE)),
-                strict=True,
-            )
-        ]
+    def record(self, cell: Inputs, store: Store) -> Record:
+        def entry(step: Predict) -> Record:
+            path = store[step].relative(PREDICTIONS_FILE)
+            return {"method": self.name, "annotator": step.owner, "split": step.split, "path": path}
 
-    def record(self, setup: Setup) -> Record:
-        stages = (stage for split in setup.config.eval.splits for stage in self.prediction_stages(setup, split))
-        places = ((stage, {key: stage.inputs[key] for key in ("method", "annotator", "split")}) for stage in stages)
-        return {"predictions": [place | {"path": stage.relative(_PREDICTIONS_FILE)} for stage, place in places]}
-
-    def _write_predictions(self, setup: Setup, split: str, attempts: Sequence[Attempt]) -> Iterator[Record]:
-        found = self.predict(setup, [attempt.stage.inputs["annotator"] for attempt in attempts], split)
-        for attempt, (predictions, counts) in zip(attempts, found, strict=True):
-            records = [prediction.to_record() for prediction in predictions]
-            hosts.on_leader(functools.partial(storage.write_records, attempt.folder / _PREDICTIONS_FILE, records))
-            yield {"counts": counts}
+        return {"predictions": [entry(s) for split in cell.config.eval.splits for s in self.predictions(cell, split)]}

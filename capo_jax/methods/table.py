@@ -1,6 +1,7 @@
 """The table of methods. docs/method.md and docs/rivals.md describe them."""
 
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from capo_jax.evaluation import baselines
 from capo_jax.evaluation.item_scores import HUMAN
@@ -10,32 +11,18 @@ from capo_jax.methods.decoder.prompted import Prompted, few_shot
 from capo_jax.methods.decoder.shared import SHARED, SHARED_CAPO
 from capo_jax.methods.decoder.trained import CAPO, CONTROL, POOLED, SFT, Trained
 from capo_jax.methods.method import Method
-from capo_jax.methods.rivals import label_models
-from capo_jax.methods.rivals.explainers import Explainer
-from capo_jax.methods.rivals.label_models import PASSPORT, LabelModel
-from capo_jax.methods.rivals.labellers import Ensemble, Labeller, Personal
 from capo_jax.methods.rules import Rule
-from capo_jax.rivals import ensembles, losses
-from capo_jax.settings.config import Reads, section
 
-_FEW_SHOT = Reads(few_shot=section("few_shot", "examples", "selection"))
-_EDO = Reads("edo.balanced", options=section("edo", "sign", "coefficient", "l2", "calibration") | {"seed": "seed"})
+# Modules with more `METHODS`. They are imported only for a name that is not here, so the core runs without them.
+_PLUGINS = ("capo_jax.rivals.table",)
 _SANITY = "capo_shuffled is a sanity check. Beating it is no evidence of a gain."
 
-
-def _ensembles(model: LabelModel) -> Iterator[Method]:
-    weightings = {f"{each.__name__}_{model.name}": each for each in (ensembles.uniform, ensembles.top5, ensembles.wel)}
-    yield from (Ensemble(name, model, weigh=weigh) for name, weigh in weightings.items())
-    others = ("train_mean", *weightings, "soft_ce")
-    yield Ensemble(f"edo_{model.name}", model, weigh=ensembles.edo, reads=_EDO, baselines=others, claims=others[:2])
-
-
-_ALL: list[Method] = [
+_CORE: list[Method] = [
     Rule("majority", baselines.majority, explains=False),
     Rule("retrieval", baselines.retrieval),
     Prompted("zero_shot", lambda history, items, _: baselines.zero_shot(history, items)),
-    Prompted("few_shot", few_shot, shows_examples=True, reads=_FEW_SHOT),
-    Prompted("profile", lambda history, items, _: baselines.profile(history, items), counts_words=True),
+    Prompted("few_shot", few_shot, shows_examples=True),
+    Prompted("profile", lambda history, items, _: baselines.profile(history, items)),
     POOLED,
     SFT,
     CONTROL,
@@ -49,21 +36,27 @@ _ALL: list[Method] = [
     Newcomer("adapted_shared", known=SHARED, baselines=("sft_shared", "sft", "adapted_pooled")),
     UNADAPTED,
     ADAPTED,
-    Labeller("train_mean", baselines=()),
-    Labeller("majority_vote", LabelModel("majority_vote", losses.majority_vote)),
-    Labeller("soft_ce", LabelModel("soft_ce"), claims=("majority_vote",)),
-    Labeller("soft_md", LabelModel("soft_md", losses.soft_md)),
-    Labeller("soft_bce", label_models.SigmoidModel("soft_bce", losses.soft_bce)),
-    Personal("passport_blind", label_models.PassportModel("passport_blind", blind=True)),
-    Personal("passport", PASSPORT, baselines=("train_mean", "passport_blind"), claims=("passport_blind",)),
-    *_ensembles(label_models.RandomMembers("random")),
-    *_ensembles(label_models.AnnotatorMembers("per_annotator")),
-    Explainer("posthoc"),
-    Explainer("posthoc_oracle", oracle=True),
-    Explainer("prefix_bridge", bridged=True),
-    Explainer("prefix_bridge_oracle", bridged=True, oracle=True),
 ]
-METHODS = {method.name: method for method in _ALL}
+
+
+class _Methods(Mapping[str, Method]):
+    def __init__(self) -> None:
+        self.known = {method.name: method for method in _CORE}
+
+    def __getitem__(self, name: str) -> Method:
+        return self.known.get(name) or self._all()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+    def _all(self) -> dict[str, Method]:
+        return self.known | {each.name: each for name in _PLUGINS for each in importlib.import_module(name).METHODS}
+
+
+METHODS = _Methods()
 
 
 def claims(names: Sequence[str]) -> list[tuple[str, str]]:

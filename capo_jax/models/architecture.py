@@ -2,10 +2,6 @@
 
 import dataclasses
 
-from capo_jax import storage
-
-_FIRST_FIELDS = 13  # Those that format version 1 hashes whatever their value.
-
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
@@ -33,12 +29,6 @@ class Architecture:
     rope_width: int = 0  # How many of a head's features turn. Zero is all.
     qkv_bias: bool = False
     qk_norm: bool = False
-
-    @property
-    def fingerprint(self) -> str:
-        """A later field counts only away from its default, so that adding one renames no stage."""
-        unset = [f.name for f in dataclasses.fields(self)[_FIRST_FIELDS:] if getattr(self, f.name) == f.default]
-        return storage.digest({name: value for name, value in dataclasses.asdict(self).items() if name not in unset})
 
 
 def require(config: dict, key: str, supported: object) -> None:

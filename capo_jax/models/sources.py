@@ -28,14 +28,14 @@ class Source:
         preset: The content of a config.json, for a model that has no files.
         revision: A branch, tag or commit on the hub. Empty is the main branch.
         dry: Whether to build the model from its config alone, as for a plan. Its weights cannot be loaded then.
-        is_known: Whether stored work has a fingerprint.
+        stored_config: The config.json that a run was trained with, which stands for the one among the files.
     """
 
     name: str
     preset: Mapping[str, Any] | None = None
     revision: str = ""
     dry: bool = False
-    is_known: Callable[[str], bool] = dataclasses.field(default=lambda _: False, compare=False)
+    stored_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.revision and not self.is_on_hub:
@@ -86,8 +86,8 @@ class Source:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        if self.preset is not None:
-            return dict(self.preset)
+        if given := self.preset or self.stored_config:
+            return dict(given)
         if self.base:
             return self.base.config
         path = self._required("config.json")
@@ -108,7 +108,7 @@ class Source:
             raise CapoError(f"{self.name}: config.json has no {error}.") from error
         except ValueError as error:
             raise CapoError(f"{self.name}: in config.json, {error}.") from error
-        if arch.tied_head and self._has_own_head(family):
+        if arch.tied_head and self._has_own_head:
             arch = dataclasses.replace(arch, tied_head=False)
         return family(arch, **options)
 
@@ -120,10 +120,12 @@ class Source:
             views |= dict.fromkeys((table, head), views[table if table in views else head])
         return self.adapter.merged(views, self._adapter_file, family) if self.adapter else views
 
-    def _has_own_head(self, family: type[Transformer]) -> bool:
+    @functools.cached_property
+    def _has_own_head(self) -> bool:
         """As in transformers, the weights outrank a config that says that the head is tied."""
         if self.dry or self.preset is not None or self.is_encoder:
             return False
+        family = DECODERS[self.config["model_type"]]
         views = self.tensors(family)
         pair = [views[name] for name in tensors.ends(family) if name in views]
         return bool(pair) and not tensors.are_equal(*pair)
@@ -172,12 +174,11 @@ class Source:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights, whatever folder they lie in. Work that release 0.1.0 stored keeps its own."""
-        own, first = self._fingerprint(_file_hash), self._fingerprint(_first_file_hash)
-        return first if first != own and self.is_known(first) else own
+        """A hash of the weights, whatever folder they lie in."""
+        return self.hashed(file_hash)
 
-    def _fingerprint(self, of_file: Callable[[pathlib.Path], str]) -> str:
-        own = self.base._fingerprint(of_file) if self.base else storage.digest(list(map(of_file, self.weight_files)))
+    def hashed(self, of_file: Callable[[pathlib.Path], str]) -> str:
+        own = self.base.hashed(of_file) if self.base else storage.digest(list(map(of_file, self.weight_files)))
         return storage.digest([own, of_file(self._adapter_file), self.adapter.scaling]) if self.adapter else own
 
     def file(self, name: str) -> pathlib.Path | None:
@@ -201,12 +202,7 @@ class Source:
         return path
 
 
-def _first_file_hash(path: pathlib.Path) -> str:
-    """Release 0.1.0 took the name at the end of all links for a SHA-256, which that of a Xet blob is not."""
-    return path.resolve().name if hub.is_hash(path.resolve().name) else _file_hash(path)
-
-
-def _file_hash(path: pathlib.Path) -> str:
+def file_hash(path: pathlib.Path) -> str:
     if known := hub.cached_hash(path):
         return known
     path = path.resolve()

@@ -1,5 +1,6 @@
 """A model's own tokenizer, or a small one trained on the corpus for a preset."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -40,5 +41,6 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS)
 
 
+@functools.lru_cache(8)
 def fingerprint(tokenizer: Any) -> str:
     return storage.digest([tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id, tokenizer.chat_template])

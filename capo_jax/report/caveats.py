@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from capo_jax.methods.decoder.training_data import CUTS
+from capo_jax.methods.decoder.examples import CUTS
 from capo_jax.report.ladders import Findings
 from capo_jax.storage import Record
 
 
 def warnings(findings: Findings) -> Iterator[str]:
-    own = [cell.index for cells in findings.groups for cell in cells]
+    own = [cell.number for cells in findings.groups for cell in cells]
     yield from _grouped((cell, f"Stale. {why}") for cell, why in findings.results.stale.items() if cell in own)
     yield from dict.fromkeys(findings.selector.warnings)
     if findings.selector.choices and findings.split == "dev":
@@ -26,7 +26,7 @@ def notes(findings: Findings) -> Iterator[str]:
         yield f"In one method and split of a cell, up to {counts}."
     elif recorded and findings.answering:
         yield "No prompt or response was cut, and no contrast was dropped."
-    if unknown := [cell.index for cells in findings.answering_groups for cell in cells if cell.index not in recorded]:
+    if unknown := [cell.number for cells in findings.answering_groups for cell in cells if cell.number not in recorded]:
         yield f"{_cells(unknown)}: what was cut or dropped is not on record."
 
 
@@ -37,7 +37,7 @@ def cut_rows(findings: Findings) -> Iterator[Record]:
 
 
 def _receipts(findings: Findings) -> list[Record]:
-    cells = {cell.index for cells in findings.groups for cell in cells}
+    cells = {cell.number for cells in findings.groups for cell in cells}
     return [receipt for receipt in findings.results.receipts if receipt["cell"] in cells]
 
 

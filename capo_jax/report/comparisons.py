@@ -32,9 +32,9 @@ def compare(results: Results, groups: Iterable[list[Cell]] | None = None) -> pd.
     for cells in results.replicates if groups is None else groups:
         settings = cells[0].settings
         for split in settings["eval.splits"]:
-            if own := [rows[cell.index, split] for cell in cells if (cell.index, split) in rows]:
+            if own := [rows[cell.number, split] for cell in cells if (cell.number, split) in rows]:
                 table = intervals.ScoreTable(scores.take(np.concatenate(own)))
-                place = " ".join(str(cell.index) for cell in cells), settings["data.source"], models[cells[0].index]
+                place = " ".join(str(cell.number) for cell in cells), settings["data.source"], models[cells[0].number]
                 is_final = split == max(settings["eval.splits"])  # Test, if it ran.
                 parts += _compare(table, settings["methods"], (*place, split), is_final)
     return pd.DataFrame({name: np.concatenate([part[name] for part in parts] or [[]]) for name in COLUMNS})

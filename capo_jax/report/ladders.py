@@ -120,9 +120,9 @@ class Findings:
     @functools.cached_property
     def groups(self) -> list[Group]:
         own = {
-            cell.index for cell in self.results.versions[self.version] if cell.settings["data.source"] == self.dataset
+            cell.number for cell in self.results.versions[self.version] if cell.settings["data.source"] == self.dataset
         }
-        return [cells for cells in self.results.replicates if cells[0].index in own]
+        return [cells for cells in self.results.replicates if cells[0].number in own]
 
     @functools.cached_property
     def split(self) -> str:
@@ -148,7 +148,7 @@ class Findings:
     @functools.cached_property
     def metrics(self) -> set[str]:
         totals = self.results.totals
-        return set(totals.metric[totals.cell.isin([cell.index for cells in self.groups for cell in cells])].unique())
+        return set(totals.metric[totals.cell.isin([cell.number for cells in self.groups for cell in cells])].unique())
 
     @property
     def main_metric(self) -> str:
@@ -200,14 +200,14 @@ class Findings:
         """From the cells that each method is to be read from."""
         frames = (self.results.scores, self.results.temperatures, self.results.totals)
         scores, temperatures, totals = (self._rows(frame, chosen) for frame in frames)
-        cells = {cell.index for own in chosen.values() for cell in own}
+        cells = {cell.number for own in chosen.values() for cell in own}
         return Rung(scores, temperatures, totals, self.bootstrap, cells, is_tuned)
 
     def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
-        cells = {cell.index: cell.settings for cells in chosen.values() for cell in cells}
+        cells = {cell.number: cell.settings for cells in chosen.values() for cell in cells}
         frame = frame[frame.cell.isin(cells) & (frame.split == self.split)]
         rows = pd.concat(
-            frame[(frame.method == method) & frame.cell.isin([cell.index for cell in own])]
+            frame[(frame.method == method) & frame.cell.isin([cell.number for cell in own])]
             for method, own in chosen.items()
         )
         replicates = {index: "/".join(str(own[key]) for key in REPLICATE_KEYS) for index, own in cells.items()}

@@ -19,7 +19,7 @@ from capo_jax.report.ladders import Findings
 from capo_jax.report.writer import Writer
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
-from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.cells import Cell, read_scores
 from capo_jax.workdir.results import REPLICATE_KEYS, Results
 
 _ITEMS_SHOWN = 5
@@ -51,7 +51,7 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
     writer = Writer(page, workdir.root / "report")
     for sentence in sentences:
         page.text(sentence, "lead")
-    if missing := [str(cell.index) for cell in workdir.cells if cell.index not in finished]:
+    if missing := [str(cell.number) for cell in workdir.cells if cell.number not in finished]:
         page.text(f"Missing: cell {', '.join(missing)} of {len(workdir.cells)}. The last table says why.", "warning")
     for findings in datasets:
         name = f"{findings.name}: " if len(datasets) > 1 else ""
@@ -71,7 +71,7 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
                     log.warning("%s The report goes without it.", error)
                     page.text(f"A section is left out. {error}", "warning")
     page.heading("Cells")
-    writer.table("cells", (_cell_row(results, cell, cell.index in finished) for cell in workdir.cells))
+    writer.table("cells", (_cell_row(results, cell, cell.number in finished) for cell in workdir.cells))
     return writer.finish(), sentences
 
 
@@ -139,16 +139,16 @@ def _labels(writer: Writer, findings: Findings) -> None:
 
 
 def _receipts(writer: Writer, findings: Findings) -> None:
-    cells = {cells[0].index: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
+    cells = {cells[0].number: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
     for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
         cell = cells[receipt["cell"]]
         if number == 0:
             writer.page.heading(f"{findings.name}: receipts")
             writer.page.text("An annotator is in the minority where their label is not the item's commonest.")
-        title = f"Cell {cell.index}{cell.title and f' ({cell.title})'}"
-        writer.table(f"receipt-{cell.index}", receipts.fact_rows(receipt), f"{title}: what it was run on")
+        title = f"Cell {cell.number}{cell.title and f' ({cell.title})'}"
+        writer.table(f"receipt-{cell.number}", receipts.fact_rows(receipt), f"{title}: what it was run on")
         rows = receipts.score_rows(receipt, findings.split)
-        writer.table(f"sides-{cell.index}", rows, f"{title}: the majority and the minority, on {findings.split}")
+        writer.table(f"sides-{cell.number}", rows, f"{title}: the majority and the minority, on {findings.split}")
     writer.table("cuts", caveats.cut_rows(findings), "What was cut or dropped, summed over annotators")
 
 
@@ -182,11 +182,11 @@ def _ablations(writer: Writer, findings: Findings) -> None:
 
 
 def _records(findings: Findings) -> list[tuple[str, Record]]:
-    """The title and record of one cell of each setting, where the work directory still has its stages."""
+    """The title and record of one cell of each setting, where the work directory still has its steps."""
     found = []
     for cell in (cells[0] for cells in findings.groups):
         record = cell.record()
-        if record and (cell.root / record["scores"]).exists():
+        if record and cell.has_scores(record):
             title = " ".join(f"{key}={shown(value)}" for key, value in cell.varied.items() if key not in REPLICATE_KEYS)
             found.append((title.replace("model.name=", "") or cell.settings["model.name"], record))
     return found[:_CELLS_SHOWN]
@@ -214,7 +214,7 @@ def _generations(writer: Writer, findings: Findings) -> None:
             writer.page.text(
                 f"The first {_ITEMS_SHOWN} items. A model's answer is its greedy label and its first sample."
             )
-        stored = storage.read_json(findings.results.workdir.root / record["scores"])["generations"]
+        stored = read_scores(findings.results.workdir.root, record)["generations"]
         own = [row for row in stored if row["split"] == findings.split]
         items = list(dict.fromkeys(row["item"] for row in own))[:_ITEMS_SHOWN]
         rows: dict[tuple[int, str], Record] = {}
@@ -231,9 +231,9 @@ def _generations(writer: Writer, findings: Findings) -> None:
 
 def _cell_row(results: Results, cell: Cell, has_results: bool) -> Record:
     state, reason = ("done", "") if has_results else cell.status()
-    state, reason = ("stale", results.stale[cell.index]) if cell.index in results.stale else (state, reason)
+    state, reason = ("stale", results.stale[cell.number]) if cell.number in results.stale else (state, reason)
     return {
-        "cell": cell.index,
+        "cell": cell.number,
         "settings": cell.title,
         "state": state if has_results else f"missing: {state}",
         "reason": reason,

@@ -9,7 +9,7 @@ from capo_jax.console import print_table
 from capo_jax.data import crowds
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics.table import heading, shown_in
-from capo_jax.methods.decoder.training_data import CUTS
+from capo_jax.methods.decoder.examples import CUTS
 from capo_jax.methods.table import METHODS, claims, headline_pairs
 from capo_jax.report import crowd
 from capo_jax.report.comparisons import compare, main_metric
@@ -36,9 +36,9 @@ def print_results(results: Results, cell: Cell) -> None:
         if totals.empty:
             continue
         print(f"\n{totals.model.iloc[0]} on {settings['data.source']}, {split} split")
-        print(f"Cell {cell.index}: {cell.title}\n" if cell.title else "")
+        print(f"Cell {cell.number}: {cell.title}\n" if cell.title else "")
         if answering := [method for method in settings["methods"] if METHODS[method].answers]:
-            receipt = next((own for own in results.receipts if own["cell"] == cell.index), {})
+            receipt = next((own for own in results.receipts if own["cell"] == cell.number), {})
             is_crowd = bool(receipt) and len(receipt["annotators"]["targets"]) > crowds.CROWD
             shown = totals[totals.annotator == EVERYONE] if is_crowd else totals
             _print_answers(shown[shown.method.isin([*answering, HUMAN])], answering, settings["eval.metrics"])

@@ -75,11 +75,3 @@ class Passport:
         cells_NS = given_NSC.any(axis=-1)
         wrong = [((probabilities_NSC >= each) != given_NSC)[cells_NS].sum(axis=0) for each in _THRESHOLDS]
         return _THRESHOLDS[np.argmin(wrong, axis=0)]
-
-
-def chosen_labels(task: Task, probabilities_C: np.ndarray, thresholds_C: np.ndarray | float) -> list[str]:
-    """The label that is furthest above its threshold, then any others above theirs if the task allows several."""
-    margins_C = probabilities_C - thresholds_C
-    first, *rest = np.argsort(-margins_C, kind="stable")
-    several = task.multilabel and not task.ordinal
-    return [task.labels[index] for index in (first, *(i for i in rest if several and margins_C[i] >= 0))]

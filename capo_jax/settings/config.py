@@ -85,7 +85,7 @@ DEFAULTS: Settings = {
     "batch.rows": 1,
     "batch.row_length": 512,
     "batch.microbatches": 0,
-    "batch.adapters": 8,
+    "batch.adapters": 0,
     "mesh.data": 0,
     "mesh.fsdp": 0,
     "mesh.tensor": 1,
@@ -151,29 +151,6 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Setting
 def result_settings(settings: Settings) -> Settings:
     also = ("train.eval_every",) if settings.get("train.keep") == "best" else ()  # The best is one of those measured.
     return {key: value for key, value in settings.items() if key in also or not key.startswith(_EXECUTION)}
-
-
-class Reads:
-    """The config keys that a stage reads. Called with a config, it gives their part of the stage's inputs.
-
-    `keys` count only away from their defaults, so that adding one renames no stage. `first` are those that format
-    version 1 hashes always, under the names and in the lists and sections that it gave them.
-    """
-
-    def __init__(self, *keys: str, **first: Any) -> None:
-        self.keys, self.first = keys, first
-
-    def __call__(self, config: ConfigDict) -> Settings:
-        def values(part: Any) -> Any:
-            if isinstance(part, dict):
-                return {name: values(each) for name, each in part.items()}
-            return list(map(values, part)) if isinstance(part, list) else config[part]
-
-        return values(self.first) | {key: config[key] for key in self.keys if config[key] != DEFAULTS[key]}
-
-
-def section(name: str, *keys: str) -> dict[str, str]:
-    return {key: f"{name}.{key}" for key in keys}
 
 
 def shown(value: Any) -> str:

@@ -8,7 +8,6 @@ from ml_collections import ConfigDict
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
 from capo_jax.evaluation.metrics.soft_labels import DISTANCES
-from capo_jax.rivals.ensembles import SIGNS
 from capo_jax.settings import registry
 from capo_jax.settings.config import DEFAULTS, flatten
 from capo_jax.training.step import SCHEDULES
@@ -19,7 +18,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "train.keep": ("last", "best"),
     "few_shot.selection": ("random", "nearest"),
     "soft_bce.shares": ("votes", "intensity"),
-    "edo.sign": SIGNS,
+    "edo.sign": ("keep", "suppress", "auto"),
     "edo.calibration": DISTANCES,
     "optimizer.schedule": SCHEDULES,
     "eval.splits": ("dev", "test"),
@@ -28,7 +27,14 @@ _CHOICES: dict[str, Collection[str]] = {
 # All other numbers must be above zero.
 _MAY_BE_ZERO = {
     *("seed", "data.max_items", "data.folds", "data.fold", "data.split_seed", "lora.rank", "eval.max_items"),
-    *("mesh.data", "mesh.fsdp", "batch.microbatches", "encoder.learning_rate", "classifier.weight_decay"),
+    *(
+        "mesh.data",
+        "mesh.fsdp",
+        "batch.microbatches",
+        "batch.adapters",
+        "encoder.learning_rate",
+        "classifier.weight_decay",
+    ),
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
     *("hardware.cpus", "hardware.memory_gib", "data.min_annotations"),
     *("adapt.annotations", "adapt.learning_rate", "fairness.weight"),

@@ -6,6 +6,7 @@ the next number exclusively, so of two that try, one wins.
 
 import bisect
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -21,7 +22,11 @@ from capo_jax.errors import CapoError, Damaged
 
 def timeout_seconds() -> float:
     """How long a silent owner keeps its lease. Clocks of workers must agree to well within this."""
-    return float(os.environ.get("CAPO_LEASE_SECONDS", 120))
+    text = os.environ.get("CAPO_LEASE_SECONDS") or "120"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise CapoError(f"CAPO_LEASE_SECONDS must be a number of seconds, such as 120, and not {text!r}.")
 
 
 class LeaseLost(Exception):
@@ -31,7 +36,7 @@ class LeaseLost(Exception):
 class Lease:
     def __init__(self, folder: epath.Path, number: int) -> None:
         self.folder, self.number = folder, number
-        self._released = threading.Event()
+        self._released, self._period = threading.Event(), timeout_seconds() / 6
         self._write(exclusive=True)
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
@@ -60,7 +65,7 @@ class Lease:
             self._write()
 
     def _beat(self) -> None:
-        while not self._released.wait(timeout_seconds() / 6):
+        while not self._released.wait(self._period):
             with contextlib.suppress(CapoError):
                 self._write()
 

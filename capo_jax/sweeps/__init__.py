@@ -1,1 +1,1 @@
-"""Running cells and sweeps, here or on a cluster."""
+"""Running a sweep: the worker, what it records of each cell, and the tables that it publishes."""

@@ -6,19 +6,24 @@ import dataclasses
 import jax
 import numpy as np
 
-from capo_jax.data.corpus import Corpus, Item, annotators_of
-from capo_jax.evaluation.evaluator import Scores
+from capo_jax import storage
+from capo_jax.data.builders import NAMES
+from capo_jax.data.corpus import Corpus, Item, annotators_of, content
+from capo_jax.evaluation.evaluator import Scores, shared_labels
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.metrics import table as metrics
 from capo_jax.evaluation.metrics.labels import mean_soft_label
 from capo_jax.methods.backbone import family_of
-from capo_jax.methods.decoder.training_data import CUTS
-from capo_jax.methods.rivals.labellers import shared_labels
+from capo_jax.methods.decoder.examples import CUTS
+from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.scoring import SCORES_FILE, Predict
+from capo_jax.models import tokenizer
 from capo_jax.settings import registry
 from capo_jax.settings.config import flatten
+from capo_jax.steps.store import Store
 from capo_jax.storage import Record
-from capo_jax.sweeps.experiment import SCORES_FILE, Experiment
-from capo_jax.workdir import provenance
+from capo_jax.workdir import fingerprints, provenance
+from capo_jax.workdir.cells import read_scores
 
 _KEPT = {
     "last": "Each model is its last checkpoint, after a fixed number of epochs.",
@@ -34,13 +39,46 @@ def family(experiment: Experiment) -> str:
     return experiment.config.model.family or family_of(experiment.subject.source.name)
 
 
-def make_record(experiment: Experiment, scores: Record) -> Record:
-    """Paths are stored, not worked out again, so a release with other stage keys still finds the files."""
-    backbone, source = experiment.subject, experiment.subject.source
-    done = {stage.key: stage.record() for stage in experiment.stages()}
+def fingerprints_of(experiment: Experiment) -> dict[str, str]:
+    cell, needs, settings = experiment.inputs, experiment.needs, flatten(experiment.config)
+    items = [item for split in cell.whole_corpus.splits.values() for item in split]
+    if settings["data.folds"]:  # The same in every fold.
+        items.sort(key=lambda item: item.id)
+    intensities = [annotation.intensity for item in items for annotation in item.annotations]
+    held = content(items) if settings["data.folds"] else cell.whole_corpus.digests
+    found = {"release": f"format {storage.FORMAT_VERSION}"}
+    found |= {f"{split} data": digest for split, digest in cell.corpus.digests.items()}
+    found["corpus"] = storage.digest([held, intensities, cell.whole_corpus.traits])
+    found |= {name: about["source"] for name, about in registry.describe(registry.used(settings)).items()}
+    if needs:
+        found["dtype"] = experiment.subject.model.dtype
+    if "decoder" in needs and not (source := cell.model.source).preset:
+        found |= {
+            "weights": source.fingerprint,
+            "tokenizer": tokenizer.fingerprint(cell.language_model.codec.tokenizer),
+        }
+        found["architecture"] = storage.digest(dataclasses.asdict(source.build().arch))
+    if "encoder" in needs:
+        found["encoder"] = cell.encoder.source.fingerprint
+    if experiment.text_encoder:
+        found["eval.encoder"] = experiment.text_encoder.source.fingerprint
+    if cell.swaps:
+        found["swaps"] = cell.swaps.digest
+    files = [key for key in fingerprints.SOURCE_KEYS if settings[key] not in ("", *NAMES)]
+    code = {f"{fingerprints.CODE}{step.title} {step.code.kind}": step.code.digest for step in experiment.steps}
+    return found | fingerprints.of_sources(settings, files) | code
+
+
+def make_record(experiment: Experiment, store: Store) -> tuple[Record, Record]:
+    """And its scores. Paths are stored, not worked out again, so that the files are found whatever the code becomes."""
+    cell, backbone, source = experiment.inputs, experiment.subject, experiment.subject.source
+    done = {step.name: store[step].record for step in experiment.steps}
     parts: Record = {"models": {}, "rivals": {}, "guesses": {}, "predictions": []}
-    for name, part in (entry for method in experiment.methods for entry in method.record(experiment).items()):
+    for name, part in (entry for method in experiment.methods for entry in method.record(cell, store).items()):
         parts[name] = parts.get(name, []) + part if isinstance(part, list) else parts.get(name, {}) | part
+    parts["scores"] = [store[step].relative(SCORES_FILE) for step in experiment.scores]
+    scores = read_scores(store.root, parts)
+    mends = backbone.mends(cell.language_model.codec) if "decoder" in experiment.needs else []
     return {
         "settings": flatten(experiment.config),
         "commit": provenance.commit(),
@@ -53,31 +91,28 @@ def make_record(experiment: Experiment, scores: Record) -> Record:
         "model": {
             "name": source.name,
             **({"revision": source.revision, "commit": source.commit} if source.revision else {}),
-            "is_encoder": backbone.is_encoder,
+            "is_encoder": backbone.model.is_encoder,
             "preset": source.preset,
+            "config": None if source.preset else source.config,
             "weights": source.fingerprint if experiment.needs and not source.preset else None,
             "family": family(experiment),
-            "dtype": backbone.dtype,
-            **(
-                {"mends": mends}
-                if "decoder" in experiment.needs and (mends := backbone.mends(experiment.codec))
-                else {}
-            ),
+            "dtype": backbone.model.dtype,
+            **({"mends": mends} if mends else {}),
         },
-        "task": dataclasses.asdict(experiment.corpus.task),
-        "data": experiment.corpus.digests,
+        "task": dataclasses.asdict(experiment.inputs.corpus.task),
+        "data": experiment.inputs.corpus.digests,
         "parameters": backbone.parameters,
         **{total: sum(record.get(total, 0) for record in done.values()) for total in ("tokens", "flops", "seconds")},
         "stages": list(done),
         **parts,
-        "scores": experiment.score_stage.relative(SCORES_FILE),
-        "receipt": _receipt(experiment, scores),
-    }
+        "receipt": _receipt(experiment, store, scores),
+    }, scores
 
 
-def _receipt(experiment: Experiment, scores: Record) -> Record:
+def _receipt(experiment: Experiment, store: Store, scores: Record) -> Record:
     """What it was trained on, what to compare it with, and whom it served."""
-    config, corpus, registered = experiment.config, experiment.corpus, registry.describe(flatten(experiment.config))
+    cell, config, corpus = experiment.inputs, experiment.config, experiment.inputs.corpus
+    registered = registry.describe(registry.used(flatten(config)))
     skipped = {lack: {"by": methods, "names": names} for lack, (methods, names) in experiment.skipped.items()}
 
     def served(method: str, split: str) -> Record:
@@ -90,7 +125,7 @@ def _receipt(experiment: Experiment, scores: Record) -> Record:
         "task": {key: getattr(corpus.task, key) for key in ("instruction", "labels", "ordinal", "multilabel")},
         "annotators": {
             "count": len(corpus.annotators),
-            "targets": experiment.annotators,
+            "targets": cell.annotators,
             "coverage": {name: count / len(corpus.splits["train"]) for name, count in corpus.items_labelled.items()},
             **({"skipped": skipped} if skipped else {}),
         },
@@ -98,24 +133,24 @@ def _receipt(experiment: Experiment, scores: Record) -> Record:
         "baselines": {split: _baselines(experiment, split) for split in config.eval.splits},
         "seeds": {"seed": config.seed, "data.split_seed": config.data.split_seed, "data.fold": config.data.fold},
         "selection_rule": f"{_KEPT[config.train.keep]} {_SELECTION_RULE}",
-        "cuts": _cuts(experiment),
-        "warnings": list(dict.fromkeys(text for method in experiment.methods for text in method.warnings(experiment)))
+        "cuts": _cuts(experiment, store),
+        "warnings": list(dict.fromkeys(text for method in experiment.methods for text in method.warnings(cell, store)))
         + experiment.style_notes,
         **({"registered": registered} if registered else {}),
         "methods": {
-            method.name: method.receipt(experiment)
+            method.name: method.receipt(cell, store)
             | {"scores": {s: served(method.name, s) for s in config.eval.splits}}
             for method in experiment.methods
         },
     }
 
 
-def _cuts(experiment: Experiment) -> Record:
+def _cuts(experiment: Experiment, store: Store) -> Record:
     """By method and split, what was cut or dropped to fit, summed over annotators."""
     cuts: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for stage in (stage for stage in experiment.stages() if "temperature" not in stage.inputs):
-        place = f"{stage.inputs.get('method', stage.name)} on {stage.inputs.get('split', 'train')}"
-        for name, count in stage.record().get("counts", {}).items():
+    for step in experiment.own_steps:
+        place = step.role if isinstance(step, Predict) else f"{step.title} on train"
+        for name, count in store[step].record.get("counts", {}).items():
             if name in CUTS and count:
                 cuts[place][name] += count
     return cuts
@@ -134,11 +169,12 @@ def _split(corpus: Corpus, items: tuple[Item, ...]) -> Record:
 
 def _baselines(experiment: Experiment, split: str) -> Record:
     """The commonest training label, given with certainty, and the mean of the training soft labels."""
-    corpus, scores = experiment.corpus, Scores()
+    corpus, scores = experiment.inputs.corpus, Scores()
     mean_C = mean_soft_label(corpus.task, corpus.splits["train"])
     names = {"majority_label": np.eye(len(mean_C))[mean_C.argmax()], "train_mean": mean_C}
     for name, shares_C in names.items():
-        experiment.label_evaluator(split).score(shared_labels(corpus, split, shares_C), name, scores)
+        labels = shared_labels(corpus.task, corpus.splits[split], shares_C)
+        experiment.label_items(split).evaluator(split).score(labels, name, scores)
     return {name: _figures(scores.totals, name, split, "baselines") for name in names}
 
 

@@ -1,6 +1,7 @@
 """What W&B is told of a finished cell, and of a whole sweep."""
 
 import dataclasses
+import hashlib
 from collections.abc import Collection, Sequence
 
 from etils import epath
@@ -65,7 +66,9 @@ def log_sweep(planned: Workdir, results: Results, figures: Sequence[epath.Path] 
     root, settings = planned.root, planned.cells[0].settings
     if settings["wandb.mode"] == "disabled":
         return
-    key = storage.digest([views.checksum(storage.read_bytes(root / views.TOTALS)), [path.name for path in figures]])
+    key = storage.digest(
+        [hashlib.sha256(storage.read_bytes(root / views.TOTALS)).hexdigest(), [path.name for path in figures]]
+    )
     if not tracking.was_sent(root, key):
         table, own = compare(results), names(settings, planned.name)
         tracker = Tracker(root, settings["wandb.mode"], {}, name=f"{planned.name} report", job_type="report", **own)

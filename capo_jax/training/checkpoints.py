@@ -1,6 +1,6 @@
 """Orbax checkpoints of one adapter. They restore onto any mesh and any number of hosts.
 
-In a crowd a finished adapter is one safetensors file: it trains in less time than Orbax takes to save it.
+The adapters of a large group are safetensors files, since each trains in less time than Orbax takes to save it.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ from capo_jax import storage
 from capo_jax.console import log
 from capo_jax.errors import Damaged, RunError
 from capo_jax.models.axes import Tree
-from capo_jax.training import hosts
+from capo_jax.training import hosts, meshes
 from capo_jax.training.step import State, fresh_state
 
 _KEPT = 2  # The newest, and one to fall back on.
-_SINGLE_FILE = "weights/adapter.safetensors"
+_LIGHT_FILE = "adapter.safetensors"
 
 # Orbax logs a traceback from each of its threads, and then raises the error, which we report in one line.
 logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and storage.is_full_disk(record.exc_info[1])))
@@ -32,21 +32,25 @@ logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and stor
 class Checkpoints:
     """Saves in the background into `folder`, and can resume from the folders of earlier workers too.
 
-    With `is_light`, the last step is saved as a single file, with no optimizer.
+    With `is_light` it saves at once, as plain files, and the last step with no optimizer.
     """
 
     def __init__(self, folder: epath.Path, earlier: Sequence[epath.Path] = (), is_light: bool = False) -> None:
         self.folder, self._folders = folder, [*earlier, folder]
         self._is_light = is_light and jax.process_count() == 1
         self.best: int | None = None  # A step whose checkpoint outlasts the newer ones.
+
+    @functools.cached_property
+    def _checkpointer(self) -> ocp.AsyncCheckpointer:
         # Adapters save at the same time, so their hosts need barriers of different names.
-        barriers = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=storage.digest(str(folder)))
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=barriers)
+        barriers = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=storage.digest(str(self.folder)))
+        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=barriers)
 
     def save(self, step: int, state: State, is_last: bool = False) -> None:
         self.wait()
-        if is_last and self._is_light:
-            _write_single(self.folder / f"step-{step}", state.weights)
+        if self._is_light:
+            for name in ("weights",) if is_last else ("optimizer", "weights"):  # The weights make it count.
+                _write_light(self.folder / f"step-{step}" / name, _parts(state)[name])
             return
         items = {name: ocp.args.StandardSave(tree) for name, tree in _parts(state).items()}
         checksums = {name: int(_checksum(tree)) for name, tree in _parts(state).items()}
@@ -79,13 +83,18 @@ class Checkpoints:
             if hosts.is_leader():
                 _remove_unfinished([self.folder])
 
-    def restore(self, shapes: State) -> State | None:
-        """The newest state that is whole, if any."""
+    def restore(self, shapes: State, last: int | None = None) -> State | None:
+        """The newest state that is whole, if any. Of the `last` step, only the weights and the count matter."""
+        mesh = shapes.optimizer.count.sharding.mesh
         for path in map(epath.Path, hosts.on_leader(lambda: list(map(str, self._saved())))):
             try:
-                if (path / _SINGLE_FILE).exists():  # It has taken its last step, so only the count matters.
-                    state = fresh_state(_read_single(path, shapes.weights))
-                    return state._replace(optimizer=state.optimizer._replace(count=jnp.array([_step(path)])))
+                if _step(path) == last:
+                    state = fresh_state(read(path, {"weights": shapes.weights})["weights"])
+                    return state._replace(
+                        optimizer=state.optimizer._replace(
+                            count=meshes.put_replicated(np.array([last], np.int32), mesh)
+                        )
+                    )
                 parts = read(path, _parts(shapes))
             except Damaged:
                 log.warning("The checkpoint %s is damaged. Falling back to the one before it, or to the start.", path)
@@ -104,7 +113,7 @@ class Checkpoints:
         """Finished checkpoints, newest first. Orbax gives a half-written one another name, or no commit file."""
         paths = [path for folder in self._folders if folder.exists() for path in folder.glob("step-*")]
         named = [path for path in paths if path.name.removeprefix("step-").isdecimal()]
-        whole = [path for path in named if (path / _SINGLE_FILE).exists() or ocp.utils.is_checkpoint_finalized(path)]
+        whole = [path for path in named if _is_light(path) or _is_finalized(path)]
         return sorted(whole, key=_step)[::-1]
 
     @contextlib.contextmanager
@@ -120,8 +129,8 @@ class Checkpoints:
 
 def read(path: epath.Path, shapes: dict[str, Tree]) -> dict[str, Tree]:
     """The named parts ("weights", "optimizer") of a checkpoint, laid out as `shapes` says."""
-    if (path / _SINGLE_FILE).exists():
-        return {"weights": _read_single(path, shapes["weights"])}
+    if _is_light(path):
+        return {name: _read_light(path, name, own) for name, own in shapes.items()}
     items = {name: ocp.args.StandardRestore(tree) for name, tree in shapes.items()}
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
@@ -138,26 +147,35 @@ def read(path: epath.Path, shapes: dict[str, Tree]) -> dict[str, Tree]:
     return {name: restored[name] for name in shapes}
 
 
-def _write_single(path: epath.Path, weights: Tree) -> None:
-    arrays = {jax.tree_util.keystr(key): np.ascontiguousarray(w) for key, w in jax.tree.leaves_with_path(weights)}
-    about = {"format_version": np.array(storage.FORMAT_VERSION), "checksum": np.array(_checksum(weights))}
-    storage.write_bytes(path / _SINGLE_FILE, safetensors.numpy.save(arrays | about))
+def _is_finalized(path: epath.Path) -> bool:
+    return not (path / "optimizer" / _LIGHT_FILE).exists() and ocp.utils.is_checkpoint_finalized(path)
 
 
-def _read_single(path: epath.Path, shapes: Tree) -> Tree:
+def _is_light(path: epath.Path) -> bool:
+    return (path / "weights" / _LIGHT_FILE).exists()
+
+
+def _write_light(folder: epath.Path, tree: Tree) -> None:
+    arrays = {jax.tree_util.keystr(key): np.ascontiguousarray(w) for key, w in jax.tree.leaves_with_path(tree)}
+    about = {"format_version": np.array(storage.FORMAT_VERSION), "checksum": np.array(_checksum(tree))}
+    storage.write_bytes(folder / _LIGHT_FILE, safetensors.numpy.save(arrays | about))
+
+
+def _read_light(path: epath.Path, name: str, shapes: Tree) -> Tree:
     def array(key: tuple, shape: jax.ShapeDtypeStruct) -> jax.Array:
         whole = stored[jax.tree_util.keystr(key)].reshape(shape.shape)
         return jax.make_array_from_callback(shape.shape, shape.sharding, whole.__getitem__)
 
     try:
-        stored = safetensors.numpy.load(storage.read_bytes(path / _SINGLE_FILE))
+        with storage.reading_stored(path):
+            stored = safetensors.numpy.load(storage.read_bytes(path / name / _LIGHT_FILE))
         storage.check_version(stored["format_version"].item(), path)
-        weights = jax.tree.map_with_path(array, shapes)
-        if int(_checksum(weights)) != stored["checksum"]:
-            raise ValueError("its weights fail their checksum")
+        tree = jax.tree.map_with_path(array, shapes)
+        if int(_checksum(tree)) != stored["checksum"]:
+            raise ValueError(f"its {name} fail their checksum")
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise storage.damaged(path, f"The checkpoint {path} is damaged: {_first_line(error)}.") from error
-    return weights
+    return tree
 
 
 def _step(path: epath.Path) -> int:

@@ -26,6 +26,8 @@ from capo_jax.training.scoring import response_logprobs
 
 T = TypeVar("T")
 
+_SCORED_AT_ONCE = 8  # Adapters. The rows of a batch run a few at a time, so more would only be copied.
+
 
 class Prompts(NamedTuple):
     """Each prompt is continued once at each temperature, with noise that its seed decides."""
@@ -81,6 +83,10 @@ class Runner:
         return self.adapters_at_once if self.adapter.keys() - {"embeddings"} == {"lora"} else 1
 
     @property
+    def scoring_capacity(self) -> int:
+        return min(self.capacity, _SCORED_AT_ONCE)
+
+    @property
     def cue(self) -> Ids:
         """What its prompts must end with."""
         return cue() if "embeddings" in self.adapter else ()
@@ -88,8 +94,9 @@ class Runner:
     @property
     def scoring_batch(self) -> tuple[int, int]:
         """Its rows, and in how many parts they run."""
-        per_device = self.rows_per_device * self.capacity
-        return per_device * meshes.batch_shards(self.mesh), per_device if meshes.is_cpu(self.mesh) else self.capacity
+        per_device = self.rows_per_device * self.scoring_capacity
+        parts = per_device if meshes.is_cpu(self.mesh) else self.scoring_capacity
+        return per_device * meshes.batch_shards(self.mesh), parts
 
     def decoder(self, steps: int, eos: int, is_whole: Callable[[Ids], bool] | None = None) -> Decoder:
         """Its mesh may be another than `base` lies on."""
@@ -111,7 +118,7 @@ def score_together(
     scores = [[[0.0] * len(group.responses) for group in groups] for _, groups in requests]
     wanted = {i: runner.batch_key for i, (runner, groups) in enumerate(requests) if any(g.responses for g in groups)}
     for alike in _by_value(wanted):
-        for indices in _chunks(alike, requests[alike[0]][0].capacity):
+        for indices in _chunks(alike, requests[alike[0]][0].scoring_capacity):
             for member, group, first, values in _score([requests[index] for index in indices], title):
                 scores[indices[member]][group][first : first + len(values)] = values
     return scores
@@ -173,7 +180,7 @@ def _score(
     length = _row_length(runner, [group for _, groups in requests for group in groups])
     rows = [(member, row) for member, (_, groups) in enumerate(requests) for row in _rows_of(groups, length)]
     # Spare places hold a copy, so that one program serves any number of adapters.
-    adapters = [own.adapter for own, _ in requests] + [runner.adapter] * (runner.capacity - len(requests))
+    adapters = [own.adapter for own, _ in requests] + [runner.adapter] * (runner.scoring_capacity - len(requests))
     size, parts = runner.scoring_batch
     order = np.arange(size).reshape(parts, -1).T.ravel()  # Which row each slot holds, so that parts fill in turn.
 

@@ -1,11 +1,12 @@
-"""The training loop: feeds the step, watches it, and saves. It knows nothing of stages or configs."""
+"""The training loop: feeds the step, watches it, and saves. It knows nothing of the graph or of configs."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,23 +34,43 @@ from capo_jax.training.step import (
 from capo_jax.training.tracking import Curve
 
 
+class Hyperparameters(NamedTuple):
+    """Those in which adapters that train together may differ. They are inputs of the compiled step.
+
+    Attributes:
+        warmup: The share of the steps over which the learning rate rises.
+        schedule: How it falls after that, by its name in `SCHEDULES`.
+        numbers: The objective's, as its `split` gives them. By default, those of the recipe.
+    """
+
+    steps: int
+    learning_rate: float
+    warmup: float = 0.0
+    schedule: str = "linear"
+    numbers: Mapping[str, float] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class AdapterRun:
     """One adapter's part in a run.
 
     Attributes:
         initial: Makes its starting weights. Not called on a resume.
-        dev_nll: Of given weights.
+        dev_nll: Of given weights, every `eval_every` steps.
         keeps_best: Saves whenever that is the lowest yet, and ends with that checkpoint.
+        before_save: Called before anything is written. It may raise, to stop the run.
     """
 
     name: str
     stream: pipeline.RowStream
+    hyperparameters: Hyperparameters
     initial: Callable[[], Tree]
     dev_nll: Callable[[Tree], float | None]
     checkpoints: Checkpoints
     curve: Curve
+    eval_every: int = 50
     keeps_best: bool = False
+    before_save: Callable[[], None] = lambda: None
 
     @property
     def best_step(self) -> int | None:
@@ -59,98 +80,98 @@ class AdapterRun:
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """
-    Attributes:
-        warmup: The share of an adapter's steps over which the learning rate rises.
-        schedule: How it falls after that, by its name in `SCHEDULES`.
-        before_save: Called before anything is written. It may raise, to stop the run.
-    """
-
     recipe: Recipe
     base: Tree
     mesh: Mesh
-    learning_rate: float
-    warmup: float = 0.0
     checkpoint_every: int = 50
-    eval_every: int = 50
-    before_save: Callable[[], None] = lambda: None
-    schedule: str = "linear"
 
-    def train(self, runs: Sequence[AdapterRun], title: str) -> None:
-        """Takes each run from its own newest checkpoint to its last step, which is saved."""
+    def train(self, runs: Sequence[AdapterRun], title: str) -> list[RunError | None]:
+        """Takes each run from its own newest checkpoint to its last step, which is saved.
+
+        One that diverges stops no other. Returns the error of each that did.
+        """
         with contextlib.ExitStack() as stack:
             for run in runs:
                 stack.callback(run.checkpoints.close)
             state = self.start([self._resume(run) for run in runs])
             starts = np.asarray(state.optimizer.count).tolist()
-            for run, start in zip(runs, starts, strict=True):
+            for index, (run, start) in enumerate(zip(runs, starts, strict=True)):
                 run.curve.resume(start)
                 run.checkpoints.best = run.best_step
-            for index, run in enumerate(runs):
                 if not run.stream.steps:
                     self._save(run, 0, self._own(state, index))
             streams = [run.stream for run in runs]
             total = max(stream.steps for stream in streams)
-            remaining = max(stream.steps - start for stream, start in zip(streams, starts, strict=True))
-            advance = stack.enter_context(progress_bar(title, total, total - remaining))
-            recorder = _Recorder(runs, starts, title, advance)
+            left = [stream.steps - start for stream, start in zip(streams, starts, strict=True)]
+            advance = stack.enter_context(progress_bar(title, total, total - max(left)))
+            recorder = _Recorder(runs, starts, advance)
 
             stop = False
-            stepping = self.steps(state, self.batches(streams, starts), [stream.steps for stream in streams])
+            stepping = self.steps(state, self.batches(streams, starts), [run.hyperparameters for run in runs])
             for taken, (state, metrics) in enumerate(stepping, start=1):
                 recorder.add(metrics)
                 stop = hosts.should_stop()
                 for index, run in enumerate(runs):
                     self._attend_to(run, index, starts[index] + taken, state, recorder, stop)
-                if stop:
+                if stop or all(error or taken >= own for error, own in zip(recorder.errors, left, strict=True)):
                     break
             for run in runs:
                 run.checkpoints.wait()
         if stop:
             raise Preempted(f"Stopped on SIGTERM, with {title} saved. Run the same command to continue.")
+        return recorder.errors
 
     def batches(self, streams: Sequence[pipeline.RowStream], starts: Sequence[int]) -> Iterable[AnyRows]:
         """This process's part of each global batch."""
         size = self.recipe.batch_rows(len(streams), self.mesh)
         return pipeline.batches(streams, starts, meshes.local_slots(size, self.mesh))
 
-    def steps(self, state: State, batches: Iterable[AnyRows], totals: Sequence[int]) -> Iterator[tuple[State, Metrics]]:
-        """Dispatches one step after another, and waits for none. Each state is donated to the next step.
-
-        `totals` are the lengths of the adapters' schedules.
-        """
-        train_step, objective = make_step(self.recipe, len(totals), self.mesh), self.recipe.objective
-        steps_A, peak_A = np.array(totals, np.int32), np.full(len(totals), self.learning_rate, np.float32)
-        decay_A = np.full_like(steps_A, list(SCHEDULES).index(self.schedule))
-        schedule = Schedule(peak_A, (self.warmup * steps_A).astype(np.int32), steps_A, decay_A)
-        inputs = meshes.put_replicated((schedule, jax.tree.map(np.float32, objective.split()[1])), self.mesh)
-        size = self.recipe.batch_rows(len(totals), self.mesh)
+    def steps(
+        self, state: State, batches: Iterable[AnyRows], adapters: Sequence[Hyperparameters]
+    ) -> Iterator[tuple[State, Metrics]]:
+        """Dispatches one step after another, and waits for none. Each state is donated to the next step."""
+        train_step, objective = make_step(self.recipe, len(adapters), self.mesh), self.recipe.objective
+        schedule = Schedule(
+            np.array([own.learning_rate for own in adapters], np.float32),
+            np.array([own.warmup * own.steps for own in adapters]).astype(np.int32),
+            np.array([own.steps for own in adapters], np.int32),
+            np.array([list(SCHEDULES).index(own.schedule) for own in adapters], np.int32),
+        )
+        each = [own.numbers or objective.split()[1] for own in adapters]
+        numbers = {name: np.array([own[name] for own in each], np.float32) for name in each[0]}
+        inputs = meshes.put_replicated((schedule, numbers), self.mesh)
+        size = self.recipe.batch_rows(len(adapters), self.mesh)
         for rows in batches:
             with jax.set_mesh(self.mesh):
                 state, metrics = train_step(self.base, state, meshes.put_batch(rows, size, self.mesh), *inputs)
             yield state, {name: values for name, values in metrics.items() if objective.reports(name)}
 
     def start(self, parts: list[State | Tree]) -> State:
-        """From each adapter's saved state, or its first weights. An only part is donated: it may be a whole model."""
-        return _reshape(_join, self.recipe.policy, len(parts), self.mesh, donate=len(parts) == 1)(parts)
+        """From each adapter's saved state, or its first weights. A whole model is donated, to spare a copy."""
+        is_whole = len(parts) == 1 and not getattr(self.recipe.policy, "rank", 0)
+        return _reshape(_join, self.recipe.policy, len(parts), self.mesh, donate=is_whole)(parts)
 
     def _resume(self, run: AdapterRun) -> State | Tree:
-        return run.checkpoints.restore(state_shapes(self.recipe.policy, 1, self.mesh)) or run.initial()
+        shapes = state_shapes(self.recipe.policy, 1, self.mesh)
+        return run.checkpoints.restore(shapes, run.stream.steps) or run.initial()
 
     def _attend_to(
         self, run: AdapterRun, index: int, step: int, state: State, recorder: "_Recorder", stop: bool
     ) -> None:
         """Evaluates and saves one run, if either is due after `step`."""
         is_last = step == run.stream.steps
-        evaluate = is_last or step % self.eval_every == 0
+        evaluate = is_last or step % run.eval_every == 0
         save = is_last or stop or step % self.checkpoint_every == 0
         if step > run.stream.steps or not (evaluate or save):
             return
         recorder.drain()  # So that a state made by a non-finite step is never saved.
+        if recorder.errors[index]:
+            return
         own = self._own(state, index)
         if evaluate and (nll := run.dev_nll(own.weights)) is not None:
             if not math.isfinite(nll):
-                raise _diverged(recorder.title, run, step, "dev NLL")
+                recorder.errors[index] = _diverged(run, step, "dev NLL")
+                return
             run.curve.add({"step": step, "dev_nll": nll})
         if save or step == run.best_step:
             self._save(run, step, own)
@@ -161,7 +182,7 @@ class Trainer:
         return state if alone else _reshape(_select, self.recipe.policy, 1, self.mesh)(state, index)
 
     def _save(self, run: AdapterRun, step: int, state: State) -> None:
-        self.before_save()
+        run.before_save()
         run.curve.save()
         run.checkpoints.save(step, state, is_last=step == run.stream.steps)
         run.checkpoints.best = run.best_step
@@ -170,10 +191,9 @@ class Trainer:
 class _Recorder:
     """Reads each step's metrics one step late, so that the device never waits for the host."""
 
-    def __init__(
-        self, runs: Sequence[AdapterRun], starts: Sequence[int], title: str, advance: Callable[[], None]
-    ) -> None:
-        self.title, self._runs, self._advance = title, runs, advance
+    def __init__(self, runs: Sequence[AdapterRun], starts: Sequence[int], advance: Callable[[], None]) -> None:
+        self._runs, self._advance = runs, advance
+        self.errors: list[RunError | None] = [None] * len(runs)
         self._steps = list(starts)
         self._pending: Metrics | None = None
         self.restart_clock()
@@ -193,17 +213,18 @@ class _Recorder:
         self.restart_clock()
         self._steps = [step + 1 for step in self._steps]
         for index, (run, step) in enumerate(zip(self._runs, self._steps, strict=True)):
-            if step <= run.stream.steps:
+            if step <= run.stream.steps and not self.errors[index]:
                 point = {name: values[index].item() for name, values in metrics.items()}
-                if not math.isfinite(point["loss"] + point["grad_norm"]):
-                    raise _diverged(self.title, run, step, "loss or its gradient")
-                run.curve.add({"step": step, **point, "tokens_per_second": speed})
+                if math.isfinite(point["loss"] + point["grad_norm"]):
+                    run.curve.add({"step": step, **point, "tokens_per_second": speed})
+                else:
+                    self.errors[index] = _diverged(run, step, "loss or its gradient")
         self._advance()
 
 
-def _diverged(title: str, run: AdapterRun, step: int, what: str) -> RunError:
+def _diverged(run: AdapterRun, step: int, what: str) -> RunError:
     return RunError(
-        f"{title}: the {what} is not finite for {run.name} at step {step}. "
+        f"The {what} is not finite for {run.name} at step {step}. "
         "The last good checkpoint is kept. Try a lower learning rate."
     )
 

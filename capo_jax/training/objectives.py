@@ -4,8 +4,7 @@ Shapes: B rows, R response slots, C contrasts, L labels.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,28 +12,9 @@ import jax.numpy as jnp
 from capo_jax.data.packing import Rows
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
+from capo_jax.training import losses
+from capo_jax.training.comparisons import Comparison, PreferenceLoss, mean_over_contrasts
 from capo_jax.training.scoring import response_logprobs
-
-
-class Comparison(NamedTuple):
-    """One side of each pair: the targets [B, R, 1] or their contrasts [B, R, C]."""
-
-    reward: jax.Array  # r(y) = log p(y|x) - log p_ref(y|x)
-    length: jax.Array
-
-
-def pairwise(target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: float) -> jax.Array:
-    return _mean(-jax.nn.log_sigmoid(beta * (target.reward - contrast.reward)), valid_BRC)
-
-
-def softmax(target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: float) -> jax.Array:
-    rewards = jnp.concatenate([target.reward, jnp.where(valid_BRC, contrast.reward, -1e30)], axis=-1)
-    return -jax.nn.log_softmax(beta * rewards)[..., 0]
-
-
-def ipo(target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: float) -> jax.Array:
-    gap_BRC = target.reward / target.length - contrast.reward / contrast.length
-    return _mean(jnp.square(gap_BRC - 1 / (2 * beta)), valid_BRC)
 
 
 def swap_divergence(logprobs_BR: jax.Array, labels: int) -> jax.Array:
@@ -44,21 +24,13 @@ def swap_divergence(logprobs_BR: jax.Array, labels: int) -> jax.Array:
     return ((jnp.exp(own_BRL) - jnp.exp(twin_BRL)) * (own_BRL - twin_BRL)).sum(axis=-1) / 2
 
 
-LOSSES: dict[str, Callable[[Comparison, Comparison, jax.Array, float], jax.Array]] = {
-    "pairwise": pairwise,
-    "softmax": softmax,
-    "ipo": ipo,
-}
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The default, with no preference loss, is SFT."""
+    """The default, with no preference loss, is SFT. Inside the step, each number is an array with one for each row."""
 
-    loss: str | None = None
+    loss: PreferenceLoss | None = None
     beta: float = 0.1
     nll_weight: float = 1.0
-    source: str = ""  # A hash of a registered loss, so that an edited one is compiled anew.
     preference_weight: float = 1.0
     labels: int = 0  # How many the task has, if there is a fairness term.
     fairness_weight: float = 0.0
@@ -75,7 +47,7 @@ class Objective:
             "fairness_weight": self.fairness_weight,
         }
         blank: Any = dict.fromkeys(numbers, 1.0)
-        return dataclasses.replace(self, loss=self.loss or "pairwise", **blank), numbers
+        return dataclasses.replace(self, loss=self.loss or losses.pairwise, **blank), numbers
 
     def reports(self, metric: str) -> bool:
         return bool(self.loss) or metric not in PAIR_METRICS
@@ -94,18 +66,18 @@ class Objective:
         """For each row, sums over its targets. "loss" is trained on, and the rest are watched."""
         lengths_BR = jnp.maximum(rows.lengths, 1)
         nll_BR = -logprobs_BR / lengths_BR
-        sums = {"loss": self.nll_weight * nll_BR, "nll": nll_BR, "logps/chosen": logprobs_BR}
+        sums = {"loss": _of_rows(self.nll_weight) * nll_BR, "nll": nll_BR, "logps/chosen": logprobs_BR}
         if self.loss:
             of_contrasts = jax.vmap(lambda values_R, slots_RC: values_R[slots_RC])
             valid_BRC, rewards_BR = rows.contrasts >= 0, logprobs_BR - rows.reference
             target = Comparison(rewards_BR[..., None], lengths_BR[..., None])
             contrast = Comparison(*(of_contrasts(values, rows.contrasts) for values in (rewards_BR, lengths_BR)))
-            margins_BRC = self.beta * (target.reward - contrast.reward)
-            sums["loss"] += self.preference_weight * LOSSES[self.loss](target, contrast, valid_BRC, self.beta)
+            margins_BRC = _of_rows(self.beta)[..., None] * (target.reward - contrast.reward)
+            sums["loss"] += self._preference(self.loss, target, contrast, valid_BRC)
             sums |= {
-                "logps/rejected": _mean(of_contrasts(logprobs_BR, rows.contrasts), valid_BRC),
-                "rewards/margins": _mean(margins_BRC, valid_BRC),
-                "rewards/accuracies": _mean(margins_BRC > 0, valid_BRC),
+                "logps/rejected": mean_over_contrasts(of_contrasts(logprobs_BR, rows.contrasts), valid_BRC),
+                "rewards/margins": mean_over_contrasts(margins_BRC, valid_BRC),
+                "rewards/accuracies": mean_over_contrasts(margins_BRC > 0, valid_BRC),
             }
         sums = {name: jnp.where(rows.is_target, values, 0.0).sum(axis=1) for name, values in sums.items()}
         if self.labels:
@@ -113,10 +85,20 @@ class Objective:
             sums["loss"] += self.fairness_weight * sums["swap_divergence"]
         return sums
 
+    def _preference(self, loss: PreferenceLoss, target: Comparison, contrast: Comparison, valid_BRC: jax.Array) -> Any:
+        """A loss is given one row at a time, so that its beta is a number. With no weight it has no effect at all."""
+
+        def of_row(pair: tuple[Comparison, Comparison], valid_RC: jax.Array, beta: Any, weight: jax.Array) -> jax.Array:
+            pair = jax.tree.map(lambda x: jnp.where(weight > 0, x, jax.lax.stop_gradient(x))[None], pair)
+            return jnp.where(weight > 0, weight * loss(pair[0], pair[1], valid_RC[None], beta)[0], 0.0)
+
+        numbers = (jnp.broadcast_to(number, len(valid_BRC)) for number in (self.beta, self.preference_weight))
+        return jax.vmap(of_row)((target, contrast), valid_BRC, *numbers)
+
 
 # These are averaged over the targets that have a contrast, and the others over all targets.
 PAIR_METRICS = ("logps/rejected", "rewards/margins", "rewards/accuracies")
 
 
-def _mean(values_BRC: jax.Array, valid_BRC: jax.Array) -> jax.Array:
-    return jnp.where(valid_BRC, values_BRC, 0.0).sum(axis=-1) / jnp.maximum(valid_BRC.sum(axis=-1), 1)
+def _of_rows(number: Any) -> jax.Array:
+    return jnp.reshape(number, (-1, 1))

@@ -7,12 +7,18 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from capo_jax.models import axes
+from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
-from capo_jax.models.transformer import Transformer, declare
+from capo_jax.models.transformer import LONG_ROW, Transformer, declare
+from capo_jax.training import head, meshes
 
+ESTIMATE_SHARE = 0.6  # Of a device. The compiler has needed up to 1.55 times our estimate.
+
+_MOST_ADAPTERS = 64  # More would take longer to compile than they save.
 _BASE_SHARE = 1 / 3  # Of a device. The rest is for adapters, activations and the decoder's cache.
 _COPY_SHARE = 0.5  # Of what the weights leave, for the decoder's copy of them.
 _CACHE_SHARE = 0.3  # Of what both leave.
@@ -31,6 +37,37 @@ def fits_whole(weight_bytes: float, memory: float | None) -> bool:
 
 def bytes_on_a_device(tree: Tree) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def frozen_shapes(policy: Policy, mesh: Any) -> Tree:
+    return axes.place(declare(policy.model), policy.model.dtype, mesh) if policy.rank else {}
+
+
+def pass_bytes(policy: Policy, mesh: Any, rows: int, length: int, trains: bool) -> float:
+    """Activations, attention's scratch space, logits, and the weights that are gathered at one time."""
+    model, arch, tensor = policy.model, policy.model.arch, mesh.shape["tensor"]
+    width = jnp.dtype(model.dtype).itemsize
+    linears = [w for w in jax.tree.leaves(declare(model)[model.STACK]) if w.ndim == 3]
+    per_layer = sum(w.shape[1] for w in linears) / tensor + arch.width
+    kept = trains * arch.layers * (arch.width if model.remat else per_layer) + 4 * per_layer
+    attention = 3 * 4 * arch.heads / tensor * min(length, LONG_ROW) / 4
+    logits = 3 * 4 * rows * head.chunk_size(axes.platform(mesh), max(rows, 1), length) * arch.vocab_size
+    gathered = 2 * sum(w.shape[1] * w.shape[2] for w in linears) / tensor + arch.vocab_size * arch.width
+    return rows * length * (kept * width + attention) + logits + gathered * width
+
+
+def adapters_that_fit(policy: Policy, mesh: Any, memory: float | None, rows: int, length: int, parts: int) -> int:
+    """How many LoRA adapters can train at once, with `rows` rows each, in a step of so many `parts`.
+
+    It is a multiple of the fewest that give each device a row, since fewer would need no less memory for their rows.
+    """
+    shards = meshes.batch_shards(mesh)
+    fixed, one = (pass_bytes(policy, mesh, count, length, trains=True) for count in (0, 1))
+    each = 5.0 * bytes_on_a_device(axes.place(policy.declare(), jnp.float32, mesh))  # With Adam's arrays and a copy.
+    each += 0 if meshes.is_cpu(mesh) and not parts else (one - fixed) * rows / shards / max(parts, 1)
+    free = ESTIMATE_SHARE * (memory or _CPU_MEMORY) - bytes_on_a_device(frozen_shapes(policy, mesh)) - fixed
+    fewest = math.ceil(shards / rows)
+    return max(int(min(free / each, _MOST_ADAPTERS)) // fewest, 1) * fewest
 
 
 def shapes_on(mesh: Mesh, model: Transformer, tree: Tree) -> Tree:

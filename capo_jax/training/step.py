@@ -8,7 +8,7 @@ Shapes: A adapters, B rows of the global batch.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import jax
@@ -50,6 +50,8 @@ class Loss(Protocol):
 
     def split(self) -> tuple["Loss", dict[str, float]]:
         """The part that is compiled, and the fields that the program takes as inputs."""
+
+    def __hash__(self) -> int: ...
 
     def reports(self, metric: str) -> bool:
         """Whether a figure of the compiled part means anything for this loss."""
@@ -114,8 +116,13 @@ def state_shapes(policy: Trainable, adapters: int, mesh: Mesh) -> State:
     return State(weights, optax.ScaleByAdamState(axes.placed((adapters,), jnp.int32, (None,), mesh), weights, weights))
 
 
-def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: AnyRows) -> tuple[Tree, Metrics]:
-    """The gradient of each adapter's mean loss over its targets in the global batch, and metrics [A]."""
+def gradients(
+    recipe: Recipe, base: Tree, weights: Tree, rows: AnyRows, numbers: Mapping[str, jax.Array] | None = None
+) -> tuple[Tree, Metrics]:
+    """The gradient of each adapter's mean loss over its targets in the global batch, and metrics [A].
+
+    `numbers` give each adapter its own value of some of the objective's fields.
+    """
     policy, adapters, size = recipe.policy, len(jax.tree.leaves(weights)[0]), len(rows.is_target)
     adapter_B = jnp.minimum(jnp.arange(size) // recipe.rows_per_adapter, adapters - 1)
 
@@ -129,32 +136,41 @@ def gradients(recipe: Recipe, base: Tree, weights: Tree, rows: AnyRows) -> tuple
 
     @functools.partial(jax.grad, has_aux=True)
     def of_part(weights: Tree, rows: AnyRows, adapter_B: jax.Array) -> tuple[jax.Array, Metrics]:
+        own = {name: values_A[adapter_B] for name, values_A in (numbers or {}).items()}
+        objective, place_B = dataclasses.replace(cast(Any, recipe.objective), **own), adapter_B * (not is_by_row)
         metrics = {
             name: totals(sums_B, adapter_B) / (paired_A if name in PAIR_METRICS else targets_A)
-            for name, sums_B in recipe.objective.sums(policy, base, weights, rows, adapter_B).items()
+            for name, sums_B in objective.sums(policy, base, weights, rows, place_B).items()
         }
         return metrics["loss"].sum(), metrics
 
-    grads, metrics = _accumulate(functools.partial(of_part, weights), recipe.microbatches, rows, adapter_B)
+    is_by_row = recipe.microbatches == size and adapters > 1
+    grads, metrics = _accumulate(of_part, recipe.microbatches, is_by_row, weights, rows, adapter_B)
     return grads, metrics | counts
 
 
-def _accumulate(function: Callable, parts: int, *batch: Tree) -> Tree:
+def _accumulate(function: Callable, parts: int, is_by_row: bool, weights: Tree, *batch: Tree) -> Tree:
     """The sum of `function` over microbatches, each of which takes rows from every device.
 
-    One with no target, as when an adapter has finished before the others, is skipped.
+    One with no target, as when an adapter has finished before the others, is skipped. One that `is_by_row` is given
+    only its own adapter, so that its cost does not grow with their number.
     """
     if parts == 1:
-        return function(*batch)
+        return function(weights, *batch)
 
     split, function = meshes.microbatches(batch, parts), jax.jit(function)  # So that it is traced only once.
 
-    def add(total: Tree, part: Tree) -> tuple[Tree, None]:
-        has_target = part[0].is_target.any()
-        return jax.lax.cond(has_target, lambda: jax.tree.map(jnp.add, total, function(*part)), lambda: total), None
+    def inputs(rows: AnyRows, adapter_B: jax.Array) -> tuple:
+        return jax.tree.map(lambda w: w[adapter_B], weights) if is_by_row else weights, rows, adapter_B
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *jax.tree.map(lambda x: x[0], split)))
-    return jax.lax.scan(add, zeros, split)[0]
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *inputs(*jax.tree.map(lambda x: x[0], split))))
+
+    def add(total: Tree, part: Tree) -> tuple[Tree, None]:
+        grads, metrics = jax.lax.cond(part[0].is_target.any(), lambda: function(*inputs(*part)), lambda: zeros)
+        join = (lambda whole, own: whole.at[part[1]].add(own)) if is_by_row else jnp.add
+        return (jax.tree.map(join, total[0], grads), jax.tree.map(jnp.add, total[1], metrics)), None
+
+    return jax.lax.scan(add, (jax.tree.map(jnp.zeros_like, weights), zeros[1]), split)[0]
 
 
 def update(recipe: Recipe, state: State, grads: Tree, schedule: Schedule) -> tuple[State, Metrics]:
@@ -176,7 +192,7 @@ def update(recipe: Recipe, state: State, grads: Tree, schedule: Schedule) -> tup
 def make_step(recipe: Recipe, adapters: int, mesh: Mesh) -> jax.stages.Wrapped:
     """(base, state, rows, schedule, numbers) -> (state, metrics). Call it under `jax.set_mesh(mesh)`.
 
-    `numbers` are those of `recipe.objective.split()`, so recipes that differ only in them get the same program.
+    `numbers` are each adapter's, as `split` gives them, so recipes that differ only in them get the same program.
     """
     return _make_step(dataclasses.replace(recipe, objective=recipe.objective.split()[0]), adapters, mesh)
 
@@ -185,8 +201,7 @@ def make_step(recipe: Recipe, adapters: int, mesh: Mesh) -> jax.stages.Wrapped:
 def _make_step(recipe: Recipe, adapters: int, mesh: Mesh) -> jax.stages.Wrapped:
     @true_float32()
     def train_step(base: Tree, state: State, rows: AnyRows, schedule: Schedule, numbers: Tree) -> tuple[State, Metrics]:
-        objective = dataclasses.replace(cast(Any, recipe.objective), **numbers)
-        grads, metrics = gradients(dataclasses.replace(recipe, objective=objective), base, state.weights, rows)
+        grads, metrics = gradients(recipe, base, state.weights, rows, numbers)
         grads = jax.lax.with_sharding_constraint(grads, state_shardings.weights)
         state, update_metrics = jax.vmap(functools.partial(update, recipe))(state, grads, schedule)
         return state, metrics | update_metrics

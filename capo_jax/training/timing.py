@@ -11,8 +11,10 @@ import jax
 
 from capo_jax.data.packing import Rows
 from capo_jax.models.layers import true_float32
-from capo_jax.training.loop import Trainer
+from capo_jax.training.loop import Hyperparameters, Trainer
 from capo_jax.training.step import State
+
+_LEARNING_RATE = 1e-5
 
 
 class Timing(NamedTuple):
@@ -20,12 +22,12 @@ class Timing(NamedTuple):
     rounds: int
 
 
-def time_steps(trainer: Trainer, state: State, batches: Iterable[Rows], steps: list[int], seconds: float) -> Timing:
+def time_steps(trainer: Trainer, state: State, batches: Iterable[Rows], totals: list[int], seconds: float) -> Timing:
     """Steps as training takes them, one ahead of the host, until `batches` or `seconds` run out.
 
     An extra step on the first batch compiles the program, and is not timed.
     """
-    batches = iter(batches)
+    batches, steps = iter(batches), [Hyperparameters(total, _LEARNING_RATE) for total in totals]
     first = next(batches)
     [(state, _)] = jax.block_until_ready(list(trainer.steps(state, [first], steps)))
     start, taken, pending = time.perf_counter(), 0, None

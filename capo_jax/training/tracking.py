@@ -29,10 +29,13 @@ class Curve:
 
     def resume(self, step: int) -> None:
         """Takes over the points up to the restored step. Later ones will be made again."""
-        if hosts.is_leader():
+
+        def read() -> list[Record]:
             histories = (storage.read_records(path) for path in self._earlier if path.exists())
             kept = ([point for point in points if point["step"] <= step] for points in histories)
-            self.points = max(kept, key=len, default=[])
+            return max(kept, key=len, default=[])
+
+        self.points = hosts.on_leader(read) if step else []  # Every host finds the best step from them.
 
     def add(self, point: Record) -> None:
         self.points.append(point)

@@ -17,7 +17,9 @@ from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
-from capo_jax.methods.setup import Origin
+from capo_jax.methods.backbone import LanguageModel, Model
+from capo_jax.methods.decoder.adapted import Borrowed, Origin
+from capo_jax.methods.inputs import Library
 from capo_jax.methods.table import METHODS
 from capo_jax.models.adapters import reduced
 from capo_jax.models.axes import Tree, replicated
@@ -68,8 +70,9 @@ def adapt(
         "From %s, on %d item(s), %d with a rejected answer. %d are held out.", description, train, len(rejected), dev
     )
     about = {"method": method, "models": storage.digest(trained.models(method)) if method != BASE else None}
-    origin = Origin(about, weights, has_embedding, trained.codec, rejected, history.trained)
-    return run_experiment(config, workdir, "adapt", given=corpus, origin=origin)
+    model = LanguageModel(Model.of(config, trained.backbone.source), trained.codec)
+    origin = Origin(Borrowed(model, about, int(has_embedding), weights), rejected, history.trained)
+    return run_experiment(config, workdir, "adapt", library=Library(given=corpus), origin=origin)
 
 
 def _check_place(trained: TrainedCell, annotator: str, workdir: epath.PathLike) -> None:
@@ -140,7 +143,7 @@ def _history(trained: TrainedCell, annotator: str) -> additions.History:
         is_theirs = annotator in trained.config.data.annotators
         return additions.History(own(items), set(trained.record["trained"] if is_theirs else ()))
     try:
-        whole, used = trained.experiment.whole_corpus.splits, trained.experiment.corpus.splits
+        whole, used = trained.inputs.whole_corpus.splits, trained.inputs.corpus.splits
     except CapoError as error:
         log.warning("%s So the run's own dev items cannot show drift.", error)
         return additions.History()

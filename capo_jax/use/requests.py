@@ -1,7 +1,5 @@
 """Checks and encodes what a user asks a model, from a file or from Python. `place` is for messages."""
 
-import copy
-import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -9,11 +7,12 @@ from typing import Any
 
 from capo_jax import storage
 from capo_jax.data.boundary import Boundary
-from capo_jax.data.corpus import NEW, Annotation, Item, annotators_of
+from capo_jax.data.corpus import Annotation, Item, annotators_of
 from capo_jax.data.packing import Ids, ResponseGroup
 from capo_jax.errors import CapoError, unknown
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import Backbone
+from capo_jax.methods.inputs import Items
 from capo_jax.methods.table import METHODS
 from capo_jax.storage import Record
 from capo_jax.use.trained import TrainedCell
@@ -45,16 +44,14 @@ def _ask_rival(
     trained: TrainedCell, items: list[dict[str, str]], annotator: str, method: str, temperature: float, seed: int
 ) -> list[Record]:
     """The items become one more split of the run, which the method predicts as it did the others."""
-    ran = trained.experiment
-    known = [*annotators_of(item for own in ran.corpus.splits.values() for item in own), EVERYONE]
+    corpus = trained.inputs.corpus
+    known = [*annotators_of(item for own in corpus.splits.values() for item in own), EVERYONE]
     if annotator not in known:
         raise unknown("annotator of this run", annotator, known)
     ids, blank = [storage.digest([seed, inputs]) for inputs in items], Annotation(annotator, trained.task.labels[0], "")
     asked = {item_id: Item(item_id, inputs, (blank,)) for item_id, inputs in zip(ids, items, strict=True)}
-    config = copy.deepcopy(ran.config)
-    config.eval.update(splits=(NEW,), samples=1, temperature=temperature)
-    setup = dataclasses.replace(ran, config=config, asked=tuple(asked.values()))
-    answers = dict(zip(asked, METHODS[method].answer(setup, annotator, not temperature) if asked else (), strict=True))
+    question = trained.inputs, trained.context, Items(asked.values()), annotator, temperature
+    answers = dict(zip(asked, METHODS[method].answer(*question) if asked else (), strict=True))
     return [answers[item_id] for item_id in ids]
 
 

@@ -20,17 +20,20 @@ from capo_jax.errors import CapoError, look_up, unknown
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.predictions import Output
 from capo_jax.methods.adapter_runs import read_weights
-from capo_jax.methods.backbone import Backbone
-from capo_jax.methods.decoder.prediction import generate_outputs, label_lines
+from capo_jax.methods.backbone import Backbone, codec_options, make_codec, make_tokenizer
+from capo_jax.methods.decoder.decoding import generate_outputs, label_lines
+from capo_jax.methods.inputs import Inputs
 from capo_jax.models.adapters import blend, for_annotators
 from capo_jax.models.axes import Tree
 from capo_jax.models.sources import Source
 from capo_jax.models.tokenizer import load_tokenizer
 from capo_jax.settings.config import flatten, make_config
-from capo_jax.sweeps.experiment import Experiment
+from capo_jax.steps.store import Context, Store
 from capo_jax.training.inference import Runner
-from capo_jax.workdir import fingerprints
+from capo_jax.workdir import fingerprints, migration
 from capo_jax.workdir.folder import Workdir
+
+_RUNNERS_KEPT = 8
 
 
 class TrainedCell:
@@ -43,36 +46,43 @@ class TrainedCell:
         settings = {key: value for key, value in self.record["settings"].items() if not key.startswith("mesh.")}
         self.config = make_config(settings)
         commit = model.get("commit", "")  # A branch may have moved since.
-        source = Source(model["name"], model["preset"], commit, is_known=lambda known: known == model["weights"])
-        self.backbone = Backbone(self.config, source, devices)
+        source = Source(model["name"], model["preset"], commit, stored_config=model.get("config"))
+        self.backbone = Backbone.of(self.config, source, devices)
         self.task = Task.from_record(self.record["task"])
-        self.runner = functools.lru_cache(self.backbone.adapters_at_once)(self._runner)
+        self.runner = functools.lru_cache(_RUNNERS_KEPT if self.config.lora.rank else 1)(self._runner)
 
     @functools.cached_property
     def codec(self) -> Codec:
-        if self.backbone.source.preset is None:
-            codec = self.backbone.codec(self.backbone.make_tokenizer(()), self.task)
+        source, options = self.backbone.source, codec_options(self.config)
+        if source.preset is None:
+            codec = make_codec(source, make_tokenizer(source, ()), self.task, *options)
             for mend in set(self.backbone.mends(codec)) - set(self.record["model"].get("mends", [])):
                 log.warning("The model now has %s, unlike when this run trained. Run it again for sound output.", mend)
             return codec
         with tempfile.TemporaryDirectory() as local:
             for name, content in self.cell.tokenizer_files().items():
                 (epath.Path(local) / name).write_bytes(content)
-            return self.backbone.codec(load_tokenizer(local), self.task)
+            return make_codec(source, load_tokenizer(local), self.task, *options)
 
     @functools.cached_property
-    def experiment(self) -> Experiment:
+    def inputs(self) -> Inputs:
         """The cell with its data, which must be as they were."""
         if "origin" in self.record:
             raise CapoError(f"{self.cell.root} was made by `capo adapt`, and has too few items for this.")
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
-        # A stage's name depends on the dtype that trained it. Nothing that is read from here has the fairness term.
-        fixed = {"model.dtype": self.record["model"]["dtype"], "fairness.swaps": "", "fairness.weight": 0.0}
-        experiment = Experiment(make_config(flatten(self.config) | found | fixed), self.cell.root)
-        if experiment.corpus.digests != self.record["data"]:
+        fixed = {"fairness.swaps": "", "fairness.weight": 0.0}  # Nothing that is read from here has that term.
+        inputs = Inputs(make_config(flatten(self.config) | found | fixed))
+        if inputs.corpus.digests != self.record["data"]:
             raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
-        return experiment
+        return inputs
+
+    @functools.cached_property
+    def context(self) -> Context:
+        """It finds the steps that the cell ran, whatever their names would be today."""
+        markers = migration.markers(self.cell.root, self.record["stages"])
+        pinned = {(own["role"], own["owner"]): name for name, own in markers.items()}
+        return Context(Store(self.cell.root, pinned), self.backbone.execution)
 
     def named(self, method: str) -> str:
         """The default, "capo", stands for the model that `capo adapt` made."""
@@ -101,7 +111,8 @@ class TrainedCell:
 
     def blended(self, shares: Mapping[str, float], method: str) -> Tree:
         models, known, source = self.models(method), self.annotators(method), self.backbone.source
-        if self.config.lora.rank and source.preset is None and source.fingerprint != self.record["model"]["weights"]:
+        is_on_files = self.config.lora.rank and source.preset is None
+        if is_on_files and not migration.has_weights(source, self.record["model"]["weights"]):
             raise CapoError(f"The weights of {source.name} are not those that this run's adapters were trained on.")
         if strangers := sorted(shares.keys() - set(known)):
             raise self._not_served(strangers[0], method)

@@ -1,1 +1,1 @@
-"""The work directory: stages, cells and the tables of results."""
+"""A work directory: its cells, and the tables that are derived from their steps."""

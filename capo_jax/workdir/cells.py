@@ -10,21 +10,36 @@ from etils import epath
 
 from capo_jax import storage
 from capo_jax.errors import Damaged
-from capo_jax.settings.config import DEFAULTS, Settings, result_settings, shown
+from capo_jax.settings.config import Settings, result_settings, shown
 from capo_jax.steps import leases
 from capo_jax.storage import Record
-from capo_jax.workdir import fingerprints
+from capo_jax.workdir import fingerprints, migration
 from capo_jax.workdir.fingerprints import Facts, Fingerprints
 
 RECORD_FILE, STATUS_FILE = "cell.json", "status.json"
-# Where a default has changed, what it was when its key was first released.
-FIRST_DEFAULTS = {"capo.learning_rate": 1e-4}
+IMPORTED_FILE = "imported.json"  # The rows of a cell that came without its steps.
+
+_SCORES = ("totals", "items", "matrices", "curves", "generations")
 
 
 def settings_id(settings: Settings) -> str:
-    """Of what differs from the first defaults, so a release with new keys or new defaults finds the same cells."""
-    first = DEFAULTS | FIRST_DEFAULTS
-    return storage.digest({key: value for key, value in result_settings(settings).items() if value != first[key]})
+    return storage.digest(result_settings(settings))
+
+
+def read_scores(root: epath.Path, record: Record) -> Record:
+    """The rows of all of a cell's steps that score."""
+    parts = [storage.read_json(root / path, "totals", "items", "matrices") for path in record["scores"]]
+    return {name: [row for part in parts for row in part.get(name, ())] for name in _SCORES}
+
+
+def is_running(folder: epath.Path) -> bool:
+    """Whether a live worker has the cell in `folder`, or one of its steps."""
+    try:
+        stored, root = storage.read_json(folder / STATUS_FILE, "state"), folder.parent.parent
+    except Damaged:
+        return False
+    held = [f"lock/{stored.get('worker')}", *(f"stages/{name}" for name in stored.get("stages", ()))]
+    return stored["state"] == "running" and any(leases.is_held(root / place) for place in held)
 
 
 class Status(NamedTuple):
@@ -37,16 +52,16 @@ class Cell:
     """One experiment: its settings, on one version of the data, weights and functions that they name.
 
     Attributes:
-        index: Its place in the folder's list, and its number in the tables.
-        id: A hash of its settings. One that ran after another with those settings adds a hash of its fingerprints.
+        number: The one that it has for every command, and in the tables.
+        id: Names its folder.
         varied: The settings that tell it from the other cells.
         fingerprints: None until it has results.
         commit: Of the code that made them.
-        turn: Of cells whose fingerprints are at odds, the one with the higher turn, and then index, ran last.
+        turn: Of cells whose fingerprints are at odds, the one with the higher turn, and then number, ran last.
     """
 
     root: epath.Path
-    index: int
+    number: int
     id: str
     settings: Settings
     varied: Settings = dataclasses.field(default_factory=dict)
@@ -66,9 +81,13 @@ class Cell:
     def label(self) -> str:
         return f"{self.title}, {self.id}" if self.title else self.id
 
-    @property
+    @functools.cached_property
     def settings_id(self) -> str:
-        return self.id.partition("-")[0]
+        return settings_id(self.settings)
+
+    @property
+    def is_running(self) -> bool:
+        return is_running(self.folder)
 
     @functools.cached_property
     def facts(self) -> Facts:
@@ -88,23 +107,36 @@ class Cell:
             stored = storage.read_json(self.folder / STATUS_FILE, "state", "reason")
         except Damaged as error:
             return Status("damaged", str(error))
-        if stored["state"] == "done" or (stored["state"] == "running" and not leases.is_held(self.folder)):
-            return Status("interrupted", "Its worker died. Run the sweep again to continue.")
-        return Status(stored["state"], stored["reason"])
+        if stored["state"] not in ("running", "done"):
+            return Status(stored["state"], stored["reason"])
+        if not any((self.root / "stages" / name).exists() for name in stored.get("stages", ())):
+            return Status("pending")
+        if self.is_running:
+            return Status("running")
+        return Status("interrupted", "Its worker died. Run the sweep again to continue.")
 
-    def set_status(self, state: str, reason: str = "", stages: Iterable[str] = ()) -> None:
-        """It keeps the `stages` that it was given before, unless it is done, and `capo clean` spares them."""
-        path, needed = self.folder / STATUS_FILE, set(stages)
-        with contextlib.suppress(Damaged):
-            needed |= set() if needed or state == "done" else set(storage.read_json(path, "stages")["stages"])
-        storage.write_json(
-            path, {"state": state, "reason": reason, "stages": sorted(needed), "settings": self.settings}
-        )
+    def steps(self) -> list[str]:
+        """The names of those that it last had."""
+        for name in STATUS_FILE, RECORD_FILE:
+            with contextlib.suppress(Damaged):
+                if found := storage.read_json(self.folder / name, "stages")["stages"]:
+                    return found
+        return []
+
+    def set_status(self, state: str, reason: str = "", steps: Iterable[str] = (), worker: str = "") -> None:
+        """Unless it is done, it keeps the `steps` that it was given before, and `capo clean` spares them."""
+        needed = [] if state == "done" else list(steps) or self.steps()
+        about = {"state": state, "reason": reason, "worker": worker, "stages": needed, "settings": self.settings}
+        storage.write_json(self.folder / STATUS_FILE, about)
 
     def record(self) -> Record | None:
         """What the cell ran and what that cost, once it is done."""
-        path = self.folder / RECORD_FILE
-        return storage.read_json(path, "settings", "model", "parameters", "scores") if path.exists() else None
+        if not (path := self.folder / RECORD_FILE).exists():
+            return None
+        return migration.record(storage.read_json(path, "settings", "model", "parameters", "scores"))
+
+    def has_scores(self, record: Record) -> bool:
+        return all((self.root / path).exists() for path in record["scores"])
 
     def whole_record(self) -> Record | None:
         """None too if it is damaged."""
@@ -126,9 +158,10 @@ class Cell:
     def finish(self, record: Record) -> None:
         storage.write_json(self.folder / RECORD_FILE, record)
         self.set_status("done")
+        storage.remove(self.folder / IMPORTED_FILE)
 
     def refreshed(self) -> Self:
         """With what its record says, which the folder's list may not have yet."""
         if record := self.whole_record():
-            return dataclasses.replace(self, fingerprints=fingerprints.of_record(record), commit=record.get("commit"))
+            return dataclasses.replace(self, fingerprints=record.get("fingerprints", {}), commit=record.get("commit"))
         return self

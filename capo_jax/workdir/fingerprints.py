@@ -1,4 +1,4 @@
-"""Hashes of what a cell's settings only name: its data, its models and its registered functions.
+"""Hashes of what a cell's settings only name: its data, its models, its registered functions and our code.
 
 A cell has those that were known when it ran, so two cells are compared on the ones that both have.
 """
@@ -11,33 +11,19 @@ from capo_jax.data.corpus import SPLITS
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError
 from capo_jax.settings.config import Settings, result_settings
-from capo_jax.storage import Record
 
 Fingerprints = Mapping[str, str]
 Facts = dict[tuple, str]  # Each hash under (how a difference is worded, the settings that select what it is of).
 
 SOURCE_KEYS = ("data.source", "eval.source")
 _READING = (*SOURCE_KEYS, *(f"data.{key}" for key in ("folds", *vars(ReadOptions()))))
-_COUNTS = ("items", "annotations", "annotators", "label_distribution")
+CODE = "code of "  # Starts the name of the hash of the package's code for one kind of step.
 _NAMED_BY = {
     "weights": ("model.name", "model.revision"),
+    "architecture": ("model.name", "model.revision"),
     "encoder": ("model.name", "model.revision", "encoder.name"),
     "eval.encoder": ("eval.encoder",),
 }
-
-
-def of_record(record: Record) -> dict[str, str]:
-    """Of a cell.json, or of as much of one as is known. That of release 0.1.0 has no fingerprints of its own."""
-    model, receipt = record.get("model", {}), record.get("receipt", {})
-    found = {f"{split} data": digest for split, digest in record.get("data", {}).items()}
-    for split, about in receipt.get("splits", {}).items():
-        found[f"{split} counts"] = storage.digest([about.get(name) for name in _COUNTS])
-    found |= {name: about["source"] for name, about in receipt.get("registered", {}).items()}
-    if model.get("weights"):
-        found["encoder" if model.get("is_encoder") else "weights"] = model["weights"]
-    if model.get("dtype") and (record.get("models") or record.get("rivals")):
-        found["dtype"] = model["dtype"]
-    return found | record.get("fingerprints", {})
 
 
 def of_source(source: str) -> str | None:
@@ -64,8 +50,8 @@ def sources(own: Fingerprints) -> dict[str, tuple[str, str]]:
 
 
 def identity(own: Fingerprints) -> dict[str, str]:
-    """Those that tell two cells with the same settings apart."""
-    return {name: value for name, value in own.items() if name not in SOURCE_KEYS}
+    """Those that tell two cells with the same settings apart. An edit to the package redoes a cell in place."""
+    return {name: value for name, value in own.items() if name not in SOURCE_KEYS and not name.startswith(CODE)}
 
 
 def at_odds(one: Mapping, other: Mapping) -> list:
@@ -74,7 +60,7 @@ def at_odds(one: Mapping, other: Mapping) -> list:
 
 def facts(settings: Settings, own: Fingerprints) -> Facts:
     """Cells that differ on one are never pooled."""
-    return dict(_facts(settings, identity(own)))
+    return dict(_facts(settings, {name: value for name, value in own.items() if name not in SOURCE_KEYS}))
 
 
 def _facts(settings: Settings, own: Fingerprints) -> Iterator[tuple[tuple, str]]:
@@ -96,8 +82,15 @@ def _facts(settings: Settings, own: Fingerprints) -> Iterator[tuple[tuple, str]]
         elif name == "swaps":
             yield ("other terms to swap", values("fairness.swaps")), value
         elif name in _NAMED_BY:
-            yield ("other weights", name, values(*_NAMED_BY[name])), value
+            yield (
+                ("another config.json" if name == "architecture" else "other weights", name, values(*_NAMED_BY[name])),
+                value,
+            )
         elif name in ("dtype", "tokenizer"):  # They can differ by machine, which must not part a cell from its seeds.
             yield (f"another {name}", values(*result_settings(settings))), value
+        elif name == "release":
+            yield ("another release",), value
+        elif name.startswith(CODE):
+            yield (f"other {name.rpartition(' ')[0]}", name), value
         else:
             yield (f"other code for the {name}",), value

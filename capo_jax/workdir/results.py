@@ -11,7 +11,7 @@ from capo_jax.errors import CapoError
 from capo_jax.evaluation.metrics.table import METRICS
 from capo_jax.settings.config import result_settings
 from capo_jax.storage import Record
-from capo_jax.workdir import tables, versions, views
+from capo_jax.workdir import versions, views
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
 
@@ -37,17 +37,15 @@ class Results:
     @classmethod
     def read(cls, workdir: Workdir) -> Self:
         """Writes nothing."""
-        view = views.read(workdir.root)
+        view = views.view(Workdir.open(workdir.root))
         if not view.rows:
             raise CapoError(f"{workdir.root / views.TOTALS} has no rows: no cell has finished yet.")
         return cls.of(view)
 
     @classmethod
     def of(cls, view: views.View) -> Self:
-        def frame(name: str) -> pd.DataFrame:
-            return tables.as_frame(view.tables[name], views.TEXTS, view.workdir.root / name)
-
-        return cls(view.workdir, frame(views.TOTALS), frame(views.SCORES), frame(views.TEMPERATURES), view.receipts)
+        own = view.tables
+        return cls(view.workdir, own[views.TOTALS], own[views.SCORES], own[views.TEMPERATURES], view.receipts)
 
     @functools.cached_property
     def versions(self) -> list[list[Cell]]:
@@ -62,7 +60,7 @@ class Results:
             for cell in cells:
                 shared = (item for item in result_settings(cell.settings).items() if item[0] not in REPLICATE_KEYS)
                 groups.setdefault((version, frozenset(shared)), []).append(cell)
-        return sorted(groups.values(), key=lambda cells: cells[0].index)
+        return sorted(groups.values(), key=lambda cells: cells[0].number)
 
     @functools.cached_property
     def stale(self) -> dict[int, str]:
@@ -70,13 +68,13 @@ class Results:
         return versions.stale(self.workdir.cells)
 
     def scores_of(self, cells: Iterable[Cell], split: str) -> pd.DataFrame:
-        return self.scores[self.scores.cell.isin([cell.index for cell in cells]) & (self.scores.split == split)]
+        return self.scores[self.scores.cell.isin([cell.number for cell in cells]) & (self.scores.split == split)]
 
     def totals_of(self, cells: Iterable[Cell], split: str) -> pd.DataFrame:
-        return self.totals[self.totals.cell.isin([cell.index for cell in cells]) & (self.totals.split == split)]
+        return self.totals[self.totals.cell.isin([cell.number for cell in cells]) & (self.totals.split == split)]
 
     def seeds_of(self, rows: pd.DataFrame) -> pd.Series:
-        return rows.cell.map({cell.index: cell.settings["seed"] for cell in self.workdir.cells})
+        return rows.cell.map({cell.number: cell.settings["seed"] for cell in self.workdir.cells})
 
     def better(self, metric: str) -> str:
         """Its direction. That of a registered metric is in the receipts."""

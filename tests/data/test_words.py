@@ -7,7 +7,7 @@ import sacrebleu
 from capo_jax.data import demo
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
-from capo_jax.data.words import are_plain, is_english, punctuation, spaced, words
+from capo_jax.data.words import is_english, punctuation, spaced, words
 from capo_jax.evaluation.metrics import attribution, style
 from capo_jax.evaluation.metrics.answers import Answers, Case, Fitted
 from capo_jax.evaluation.metrics.table import measure
@@ -38,7 +38,7 @@ def test_english_is_split_as_plain_patterns_split_it():
     for text in texts:
         assert words(text) == re.findall(r"\w+(?:'\w+)?", text.lower())
         assert (punctuation(text), spaced(text)) == (len(re.findall(r"[^\w\s]", text)), text)
-    assert is_english(texts) and are_plain(texts) and not are_plain(["दिन"])
+    assert is_english(texts)
 
 
 def figures(human, generated):

@@ -150,7 +150,7 @@ def test_trivial_baselines_give_the_lewidi_figures(public_data, name, expected):
     cases = [
         Case(annotator, item, baselines.majority(history, item))
         for annotator in corpus.annotators
-        for history in [Histories(corpus)[annotator]]
+        for history in [Histories(corpus.task, corpus.splits["train"])[annotator]]
         for item in corpus.splits["test"]
         if item.by(annotator)
     ]
@@ -163,7 +163,7 @@ def test_trivial_baselines_give_the_lewidi_figures(public_data, name, expected):
 
 
 def test_prompted_and_retrieved_text_is_the_annotators_own(corpus):
-    history, item = Histories(corpus)["Ann3"], corpus.splits["train"][5]
+    history, item = Histories(corpus.task, corpus.splits["train"])["Ann3"], corpus.splits["train"][5]
     own = item.by("Ann3")[0].explanation
     assert baselines.retrieval(history, item).greedy.explanation == own
     (nearest,) = baselines.few_shot(history, [item], 3, "nearest", 0)

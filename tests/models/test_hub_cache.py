@@ -1,6 +1,5 @@
 """Models in the hub's cache, as its client lays it out, with no network."""
 
-import dataclasses
 import hashlib
 import json
 
@@ -8,9 +7,8 @@ import pytest
 
 from capo_jax import storage
 from capo_jax.errors import CapoError
-from capo_jax.methods.backbone import find_source
 from capo_jax.models.sources import Source
-from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir import migration
 
 XET_NAME = "c" * 64
 
@@ -47,18 +45,12 @@ def test_shards_are_found_though_nothing_says_that_the_whole_file_is_absent(cach
     Source("some/model").check_access()
 
 
-def test_a_xet_blob_has_the_fingerprint_of_its_content_except_in_work_that_the_release_stored(cached, tmp_path):
+def test_a_xet_blob_has_the_fingerprint_of_its_content_and_an_early_runs_own_is_still_known(cached, tmp_path):
     storage.write_bytes(tmp_path / "folder/model.safetensors", b"weights")
     storage.write_bytes(shared := tmp_path / "blobs/cc" / XET_NAME, b"weights")
     (blob := cached("model.safetensors", b"weights")).unlink()
     blob.symlink_to(shared)
-    planned = Workdir.plan(tmp_path / "run", "run", [{"model.name": "some/model"}])
-    planned.save()
-    assert find_source("some/model", workdir=planned.root).fingerprint == Source(str(tmp_path / "folder")).fingerprint
-
-    first = storage.digest([XET_NAME])
-    storage.write_text(
-        planned.root / "sweep.json",
-        planned.having([dataclasses.replace(planned.cells[0], fingerprints={"weights": first})]).as_json(),
-    )
-    assert find_source("some/model", workdir=planned.root).fingerprint == first
+    source = Source("some/model")
+    assert source.fingerprint == Source(str(tmp_path / "folder")).fingerprint
+    stored = source.fingerprint, storage.digest([XET_NAME]), "other"
+    assert [migration.has_weights(source, each) for each in stored] == [True, True, False]

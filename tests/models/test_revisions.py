@@ -8,7 +8,6 @@ import safetensors.numpy
 
 from capo_jax import axis, load_config
 from capo_jax.errors import CapoError
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.workdir.folder import Workdir
 from tests import support
 
@@ -56,4 +55,4 @@ def test_an_unknown_revision_is_named(hub, tmp_path):
 def test_only_the_hub_has_revisions(tiny_model):
     for name, kind in ("llama-nano", "a preset"), (str(tiny_model("llama")), "a folder"):
         with pytest.raises(CapoError, match=f"model.revision is for a model on the hub, and .* is {kind}"):
-            Experiment(load_config("smoke", {"model.name": name, "model.revision": "step1"})).check()
+            support.experiment(load_config("smoke", {"model.name": name, "model.revision": "step1"})).check()

@@ -1,4 +1,4 @@
-"""`0.1.0/` holds what that release wrote and offered, as `write_pins.py` recorded it. Those files never change."""
+"""Each folder here holds work directories as one release wrote them. Those files never change."""
 
 import json
 import pathlib
@@ -6,24 +6,23 @@ import tarfile
 
 import pytest
 
-PINS = pathlib.Path(__file__).parent / "0.1.0"
+HERE = pathlib.Path(__file__).parent
+ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in HERE.glob("*/*.tar.xz")}
 
 
 @pytest.fixture
-def pins():
-    return {path.stem: json.loads(path.read_text()) for path in PINS.glob("*.json")}
+def stored(name):
+    """The command that made the folder, and what `capo generate` printed."""
+    return json.loads((ARCHIVES[name].parent / "workdirs.json").read_text())[name]
 
 
 @pytest.fixture
-def unpack(tmp_path, monkeypatch):
-    """Unpacks archives into a new current folder, which their configs' paths are relative to."""
-
-    def unpack(*names):
-        for name in names:
-            with tarfile.open(PINS / f"{name}.tar.xz") as archive:
-                archive.extractall(tmp_path, filter="data")
-        for path in [*tmp_path.rglob("*.json"), *tmp_path.rglob("*.csv")]:
-            path.write_bytes(path.read_bytes().replace(b"@FOLDER@", bytes(tmp_path)))
-
+def workdir(name, tmp_path, monkeypatch):
+    """Unpacked in a new current folder, which its config's paths are relative to."""
+    for each in {"bert", name, "crowd" if name == "adapt" else name}:
+        with tarfile.open(ARCHIVES[each]) as archive:
+            archive.extractall(tmp_path, filter="data")
+    for path in [*tmp_path.rglob("*.json"), *tmp_path.rglob("*.csv")]:
+        path.write_bytes(path.read_bytes().replace(b"@FOLDER@", bytes(tmp_path)))
     monkeypatch.chdir(tmp_path)
-    return unpack
+    return pathlib.Path(name, "out")

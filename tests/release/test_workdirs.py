@@ -1,87 +1,107 @@
-"""A run, a sweep and label models that the release wrote: they open, answer as they did, and never train again."""
+"""Folders that earlier releases wrote open whole, answer as they did, and keep their results whatever runs there."""
 
 import json
 import pathlib
 import shutil
+import zipfile
 
 import pandas as pd
 import pytest
 
-from capo_jax import cli
-from capo_jax.workdir.stages import VERSIONS
+import capo_jax
+from capo_jax.data import demo
+from tests.study.store.lab import capo, status
 
-ROW = ["cell", "dataset", "model", "method", "annotator", "seed", "split", "metric"]
-SIZES = ["parameters", "non_embedding_parameters", "trainable_parameters", "training_flops"]
-EVALUATION = ("predict-", "label-", "score-")
-# The metrics that read sampled text, which a new version of the `predict` stage may draw in another way.
-SAMPLED = r"attribution.*|style_kl.*|rouge_.*|bleu|copy_rate|words|parse_rate|stop_rate"
-
-
-@pytest.fixture
-def capo(capsys):
-    def run(*arguments):
-        assert cli.main(list(map(str, arguments))) == 0, capsys.readouterr().err
-        return capsys.readouterr().out
-
-    return run
+full = pytest.mark.full
+NAMES = ["run", "sweep", "labels", "crowd", "rivals", "seeds", "adapt"]
+ROW = ["cell", "method", "annotator", "split", "metric"]
 
 
-@pytest.fixture
-def workdir(name, unpack):
-    unpack("bert", name)
-    return pathlib.Path(name, "out")
+def some(*quick, of=NAMES):
+    return pytest.mark.parametrize("name", [name if name in quick else pytest.param(name, marks=full) for name in of])
 
 
-def results(workdir):
-    return pd.read_csv(workdir / "results.csv").set_index(ROW)
+def table(workdir, name="results.csv"):
+    """As text, so that every digit counts."""
+    frame = pd.read_csv(workdir / name, dtype=str, keep_default_na=False).drop(columns="format_version")
+    return [{column: text for column, text in row.items() if text} for row in frame.to_dict("records")]
 
 
-def trained_files(workdir):
-    stages = [stage for stage in workdir.glob("stages/*") if not stage.name.startswith(EVALUATION)]
-    return {path: path.stat().st_mtime_ns for stage in stages for path in stage.glob("attempt-*/**/*")}
+def tables(workdir):
+    return {name: table(workdir, name) for name in ("results.csv", "scores.csv", "matrices.csv")}
 
 
-def assert_same_values(now, released, pins):
-    """New metrics may add rows. The tolerance is for another CPU, on which the evaluators are fitted again."""
-    if VERSIONS["predict"] != pins["stages"]["versions"]["predict"]:
-        rows = released.index.to_frame()
-        released = released[(rows.method == "human") | ~rows.metric.str.fullmatch(SAMPLED)]
-    assert len(released) and released.index.difference(now.index).empty
-    now = now.loc[released.index]
-    assert now.value.to_dict() == pytest.approx(released.value.to_dict(), rel=1e-3, abs=1e-3, nan_ok=True)
-    pd.testing.assert_frame_equal(now[SIZES], released[SIZES], check_dtype=False)
+def assert_generates(workdir, name, stored):
+    assert stored["generated"]
+    for case in stored["generated"]:
+        printed = capo("generate", workdir, "--input", f"{name}/items.jsonl", *case["flags"]).out.splitlines()
+        for line, released in zip(map(json.loads, printed), case["lines"], strict=True):
+            assert line.pop("probabilities", {}) == pytest.approx(released.get("probabilities", {}), abs=1e-4)
+            assert line == {key: value for key, value in released.items() if key != "probabilities"}
 
 
-@pytest.mark.parametrize("name", ["run", pytest.param("sweep", marks=pytest.mark.full), "labels"])
-def test_it_opens_and_reports(name, workdir, pins, capo):
-    released = results(workdir)
-    states = [cell["state"] for cell in json.loads(capo("status", workdir, "--json"))]
-    assert states == ["done"] * pins["workdirs"][name]["cells"]
+@some("run", "rivals")
+def test_it_opens_and_reports_with_every_figure_as_it_was(name, workdir, stored):
+    released = tables(workdir)
+    assert [cell["state"] for cell in status(workdir)] == ["done"] * stored["cells"]
+    assert capo_jax.open_run(workdir).results.value.tolist() == [float(r["value"]) for r in released["results.csv"]]
     capo("report", workdir)
     page = (workdir / "report/index.html").read_text()
-    assert all(method in page for method in released.index.unique("method"))
-    assert_same_values(results(workdir), released, pins)
+    assert all(row["method"] in page for row in released["results.csv"])
+    assert tables(workdir) == released
 
 
-@pytest.mark.parametrize("name", ["run", "sweep"])
-def test_it_generates_the_same_greedy_text(name, workdir, pins, capo):
-    assert pins["workdirs"][name]["generated"]
-    for case in pins["workdirs"][name]["generated"]:
-        printed = capo("generate", workdir, "--input", f"{name}/items.jsonl", *case["flags"]).splitlines()
-        for line, released in zip(printed, case["lines"], strict=True):
-            assert json.loads(line).items() >= released.items()
+@some("run", "crowd", "rivals", of=[name for name in NAMES if name != "labels"])
+def test_it_generates_the_same_answers(name, workdir, stored):
+    assert_generates(workdir, name, stored)
 
 
-@pytest.mark.parametrize("name", ["run", "sweep", "labels"])
-@pytest.mark.parametrize(
-    "deleted", [(), pytest.param(EVALUATION, marks=pytest.mark.full)], ids=["whole", "models only"]
-)
-def test_run_again_it_trains_nothing_and_has_the_same_results(name, deleted, workdir, pins, capo):
-    released, trained = results(workdir), trained_files(workdir)
-    (workdir / "results.csv").unlink()
-    for stage in list(workdir.glob("stages/*")):
-        if stage.name.startswith(deleted):
-            shutil.rmtree(stage)
-    capo(*pins["workdirs"][name]["arguments"])
-    assert trained and trained_files(workdir) == trained
-    assert_same_values(results(workdir), released, pins)
+@some("seeds", of=["run", "crowd", "rivals", "seeds"])
+def test_merged_and_cleaned_it_keeps_its_results_and_its_models(name, workdir, stored):
+    released, merged = tables(workdir), pathlib.Path("merged")
+    capo("merge", workdir, "--out", merged)
+    capo("clean", merged, "--yes")
+    assert tables(merged) == released
+    assert_generates(merged, name, stored)
+
+
+@some("run", of=["run", "labels", "crowd", "seeds"])
+def test_a_run_there_keeps_every_earlier_result_and_model(name, workdir, stored):
+    released = tables(workdir)
+    said = capo(*stored["arguments"]).err
+    assert "an earlier release stored it" in said
+    capo("clean", workdir, "--yes")
+    for own, rows in tables(workdir).items():
+        assert rows[: len(released[own])] == released[own]
+    assert [cell.get("stale", False) for cell in status(workdir)] == [True] * stored["cells"] + [False] * stored[
+        "cells"
+    ]
+    if stored["generated"]:
+        assert_generates(workdir, name, stored)
+
+
+@some("seeds", of=["run", "seeds"])
+def test_it_exports_adapts_and_is_inspected(name, workdir):
+    chosen = workdir, "--annotator", "Ann1", "--cell", 0
+    capo("export", *chosen, "--merge", "--out", "model")
+    assert pathlib.Path("model/model.safetensors").exists()
+    found = json.loads(capo("inspect", *chosen, "alternatives", "--json").out)
+    assert (found["annotator"], found["method"]) == ("Ann1", "capo")
+    rows = [
+        {"annotator": "Ann1", **item.inputs, **item.by("Ann1")[0]._asdict()} for item in demo.generate_items("x", 8)
+    ]
+    pd.DataFrame(rows)[["annotator", "review", "label", "explanation"]].to_csv("more.csv", index=False)
+    assert "held-out NLL" in capo("adapt", *chosen, "--input", "more.csv", "--workdir", "adapted").out
+
+
+@pytest.mark.parametrize("name", ["seeds"])
+def test_a_write_that_a_kill_left_in_the_journal_counts(name, workdir):
+    released = tables(workdir)
+    for folder in "cells", "stages":
+        shutil.rmtree(workdir / folder)
+    with zipfile.ZipFile(workdir / "update.zip", "w") as journal:
+        for path in (workdir / own for own in ("results.csv", "sweep.json")):
+            journal.writestr(path.name, path.read_bytes())
+            path.write_text("Half writ")
+    capo("merge", workdir, "--out", workdir)
+    assert tables(workdir) == released and not (workdir / "update.zip").exists()

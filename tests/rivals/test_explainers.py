@@ -7,10 +7,10 @@ import pytest
 
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup
-from capo_jax.rivals import explainers
+from capo_jax.rivals import bridge
 from capo_jax.rivals.blocks import Block
+from capo_jax.rivals.bridge import PREFIX_TOKENS, BridgedPolicy, JointObjective
 from capo_jax.rivals.classifier import Classifier, Head
-from capo_jax.rivals.explainers import PREFIX_TOKENS, BridgedPolicy, JointObjective
 from capo_jax.rivals.passport import Passport
 from capo_jax.training import step
 from capo_jax.training.inference import Runner
@@ -45,7 +45,7 @@ def test_given_tokens_are_context_and_not_part_of_the_score(tiny_model):
 @pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_neo", marks=pytest.mark.full)])
 def test_a_prefix_that_equals_some_tokens_embeddings_acts_as_those_tokens(kind, tiny_model):
     runner, words = bridged(tiny_model(kind)), tuple(range(20, 20 + PREFIX_TOKENS))
-    cues = [explainers.prefix_cue(ITEMS, row, slot) for row in range(2) for slot in range(2)]
+    cues = [bridge.prefix_cue(ITEMS, row, slot) for row in range(2) for slot in range(2)]
     scores = runner.score([ResponseGroup((5, 6), tuple((*cue, 7, 8) for cue in cues), given=(PREFIX_TOKENS,) * 4)])[0]
     assert len(set(scores)) == 4  # Each item and each annotator has a prefix of its own.
 
@@ -60,10 +60,8 @@ def test_a_prefix_that_equals_some_tokens_embeddings_acts_as_those_tokens(kind, 
 
 @pytest.mark.full
 def test_the_classifier_learns_only_when_it_is_trained_jointly(tiny_model):
-    cue, passport = explainers.prefix_cue(ITEMS, 1, 1), Passport((1.0, 1.0))
-    rows = packing.stack(
-        explainers.training_rows([ResponseGroup((5, 6), ((*cue, 7, 8),), given=(PREFIX_TOKENS + 1,))], 64)
-    )
+    cue, passport = bridge.prefix_cue(ITEMS, 1, 1), Passport((1.0, 1.0))
+    rows = packing.stack(bridge.training_rows([ResponseGroup((5, 6), ((*cue, 7, 8),), given=(PREFIX_TOKENS + 1,))], 64))
     runner = bridged(tiny_model("llama"))
     for joint, objective in (False, Objective()), (True, JointObjective(passport=passport)):
         recipe = step.Recipe(dataclasses.replace(runner.policy, joint=joint), objective)

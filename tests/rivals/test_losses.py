@@ -9,9 +9,10 @@ import pytest
 
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
+from capo_jax.evaluation.metrics.soft_labels import chosen_labels
 from capo_jax.rivals import blocks, losses
 from capo_jax.rivals.classifier import Classifier, Head, LabelObjective
-from capo_jax.rivals.passport import Passport, chosen_labels
+from capo_jax.rivals.passport import Passport
 
 SOFTMAX = jnp.log(jnp.array([0.5, 0.3, 0.2]))
 SIGMOID = jax.scipy.special.logit(jnp.array([0.8, 0.4]))

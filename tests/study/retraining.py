@@ -19,6 +19,7 @@ from capo_jax.data.pipeline import RowStream
 from capo_jax.inspection import influence
 from capo_jax.inspection.run import Inspection
 from capo_jax.methods.decoder.trained import SFT
+from capo_jax.training.loop import Hyperparameters
 from capo_jax.use.trained import TrainedCell
 
 SETTINGS = {"model.name": "llama-nano", "methods": ("sft",), "data.annotators": ("Ann1",), "data.max_items": 64}
@@ -28,12 +29,13 @@ def correlations(folder, learning_rate, seed):
     settings = SETTINGS | {"sft.epochs": 8, "sft.learning_rate": learning_rate, "seed": seed, "wandb.mode": "disabled"}
     capo_jax.run(capo_jax.load_config("smoke", settings), folder)
     trained = TrainedCell(folder)
-    setup, inspection = trained.experiment, Inspection(trained, "Ann1", "sft")
-    backbone, codec, length = setup.backbone, setup.codec, setup.config.batch.row_length
-    examples, stream = SFT.examples(setup, "Ann1")[0], next(SFT.data(setup, ["Ann1"])).stream
+    setup, inspection = trained.inputs, Inspection(trained, "Ann1", "sft")
+    step, context = SFT.step(setup, "Ann1"), trained.context
+    backbone, codec, length = trained.backbone, trained.codec, setup.config.batch.row_length
+    examples, stream = step.examples.make()[0], step.optimizer.stream(step.rows(context))
     rows, trainer = (
         packing.assign([e.group for e in examples], length),
-        backbone.trainer(SFT.recipe(setup), backbone.frozen, learning_rate),
+        backbone.trainer(step.recipe(context, 1), backbone.frozen),
     )
     numbers = RowStream(range(len(rows)), stream.seed, stream.epochs, 1)
     order, dev = [numbers.row(step, 0) for step in range(stream.steps)], setup.corpus.splits["dev"]
@@ -44,7 +46,9 @@ def correlations(folder, learning_rate, seed):
         groups = [[examples[i].group for i in row for _ in range(copies if i == changed else 1)] for row in rows]
         laid = [packing.stack([packing.lay_out(own, length, setup.config.capo.max_contrasts)]) for own in groups]
         *_, (state, _) = trainer.steps(
-            trainer.start([SFT.initial(setup, "Ann1")]), (laid[i] for i in order), [len(order)]
+            trainer.start([step.start.weights(context)]),
+            (laid[i] for i in order),
+            [Hyperparameters(len(order), learning_rate, step.optimizer.warmup)],
         )
         for quantities in asked.values():
             scores = backbone.runner(state.weights).score(

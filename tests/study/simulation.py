@@ -23,7 +23,7 @@ def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda
     workdir = Workdir.plan(folder, "simulated", planned)
     workdir.save()
     for cell in workdir.cells:
-        rng, (family, size) = np.random.default_rng(cell.index), cell.settings["model.name"].split("/")
+        rng, (family, size) = np.random.default_rng(cell.number), cell.settings["model.name"].split("/")
         scores = {"items": [], "totals": [], "matrices": [], "generations": []}
         for split in ("dev", "test"):
             for method in ("human", *cell.settings["methods"]):
@@ -37,7 +37,7 @@ def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda
         storage.write_json(cell.folder / "s.json", scores)
         parameters = dict.fromkeys(["total", "non_embedding", "trainable"], int(float(size)))
         own = {"settings": cell.settings, "parameters": parameters, "model": {"family": family}, "models": {}}
-        cell.finish(own | {"scores": f"cells/{cell.id}/s.json"} | record(cell.settings))
+        cell.finish(own | {"scores": [f"cells/{cell.id}/s.json"]} | record(cell.settings))
     return Findings(publish(Workdir.open(folder)), "demo", selection)
 
 

@@ -19,10 +19,10 @@ from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
+from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.table import METHODS
 from capo_jax.models.adapters import blend, cue, reduced
 from capo_jax.settings.config import flatten
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.workdir import fingerprints
 from tests import support
 
@@ -339,7 +339,7 @@ def test_a_reduced_blend_has_the_nearest_update_of_its_rank():
 def test_newcomers_are_kept_from_the_pool_and_give_nested_shares_of_their_annotations():
     def setup(count):
         settings = {"adapt.annotations": count, "data.annotators": ("Ann4",), "model.name": "llama-nano"}
-        return Experiment(capo_jax.load_config("smoke", settings))
+        return Inputs(capo_jax.load_config("smoke", settings))
 
     few, more = setup(5), setup(10)
     facts = (fingerprints.facts(flatten(s.config), {"train data": s.corpus.digests["train"]}) for s in (few, more))
@@ -349,4 +349,4 @@ def test_newcomers_are_kept_from_the_pool_and_give_nested_shares_of_their_annota
     assert (len(small.items), len(large.items), small.cue) == (5, 10, cue())
     assert {item.id for item in small.items} < {item.id for item in large.items}
     for name, is_shared in ("sft_pooled", True), ("sft_shared", True), ("adapted_pooled", False), ("sft", False):
-        assert (METHODS[name].stage(few, "Ann4").key == METHODS[name].stage(more, "Ann4").key) == is_shared
+        assert (METHODS[name].speaker(few, "Ann4") == METHODS[name].speaker(more, "Ann4")) == is_shared

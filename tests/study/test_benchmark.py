@@ -8,13 +8,12 @@ import time
 import jax
 import numpy as np
 import pytest
-from etils import epath
 
+import capo_jax
 from capo_jax import cli, load_config
 from capo_jax.compute.benchmark import Benchmark
 from capo_jax.data import demo
 from capo_jax.data.contrasts import ContrastPolicy
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training.activity import Activity
 from tests import support
 
@@ -45,7 +44,7 @@ def test_activity_tells_compiling_from_the_host_and_the_device():
         power(matrix).block_until_ready()
     idle, running = activity.split(end=idle_until), activity.split(compiled_at)
     assert idle["host_seconds"] > 0 and (idle["compilations"], running["compilations"]) == (0, 0)
-    assert running["device_seconds"] > running["host_seconds"]
+    assert running["compile_seconds"] == idle["device_seconds"] == 0
     assert activity.split(idle_until, compiled_at)["compile_seconds"] > 0 and len(activity.programs) == 1
 
 
@@ -66,8 +65,8 @@ def test_new_numbers_compile_nothing_and_load_nothing(tiny_model, tmp_path, capl
     def run(changes):
         settings = TINY | {"model.name": str(tiny_model("gpt_neox")), "methods": ["capo"], "sft.epochs": 1}
         with Activity() as activity:
-            Experiment(load_config("smoke", settings | {"eval.max_items": 3} | changes), epath.Path(tmp_path)).run(
-                lambda *_: None
+            capo_jax.run(
+                load_config("smoke", settings | {"eval.max_items": 3, "wandb.mode": "disabled"} | changes), tmp_path
             )
         return activity.programs
 
@@ -86,7 +85,7 @@ def test_the_step_and_its_clock_import_without_the_data_and_tracking_libraries()
 
 @pytest.mark.full
 def test_more_items_need_no_more_device_memory():
-    few, many, *_ = Benchmark(Experiment(load_config("smoke", TINY))).scaling()
+    few, many, *_ = Benchmark(support.experiment(load_config("smoke", TINY))).scaling()
     assert (many["items"], many["step_memory_bytes"]) == (10 * few["items"], few["step_memory_bytes"])
 
 

@@ -15,12 +15,12 @@ from capo_jax.data import crowds, demo
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, Damaged, Preempted
+from capo_jax.evaluation import baselines
 from capo_jax.evaluation.evaluator import Evaluator, Scores
 from capo_jax.evaluation.metrics.answers import Case, Fitted
-from capo_jax.methods.decoder import reference
 from capo_jax.methods.table import METHODS
-from capo_jax.sweeps.experiment import Experiment
 from capo_jax.training import checkpoints, hosts
+from capo_jax.training.step import state_shapes
 from tests import support
 from tests.study import crowd
 
@@ -28,7 +28,7 @@ SETTINGS = {"data.annotators": "", "data.max_items": 0, "eval.max_items": 0, "da
 
 
 def experiment(**settings):
-    return Experiment(capo_jax.load_config("smoke", {"model.name": "llama-nano", **settings}))
+    return support.experiment(capo_jax.load_config("smoke", {"model.name": "llama-nano", **settings}))
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_a_crowd_is_summarised_by_how_much_each_wrote(ran):
     output = ran[2]
     assert not any(line.startswith("P00") for line in output.stdout.splitlines())
     assert sum(line.startswith("capo - sft") for line in output.stdout.splitlines()) > 3
-    assert "sft: 0/" in output.stderr and "sft P00" not in output.stderr
+    assert sum(line.startswith("sft ") for line in output.stderr.splitlines()) < 4
 
 
 @pytest.mark.full
@@ -95,8 +95,8 @@ def test_a_finished_adapter_is_one_file_that_answers_and_shows_damage(ran):
     stages = list(workdir.glob("stages/capo-*"))
     assert {sum(path.is_file() for path in stage.rglob("*")) for stage in stages} == {4}
 
-    path = next(stages[0].rglob("adapter.safetensors"))
-    whole, shapes = path.read_bytes(), {"weights": run._trained.backbone.adapter_shapes}
+    path, backbone = next(stages[0].rglob("adapter.safetensors")), run._trained.backbone
+    whole, shapes = path.read_bytes(), {"weights": state_shapes(backbone.policy, 1, backbone.mesh).weights}
     for content in whole[:-9], whole[:-2] + b"\x7f\x7f":
         path.write_bytes(content)
         with pytest.raises(Damaged, match="is damaged"):
@@ -117,7 +117,7 @@ def test_a_crowd_resumes_from_single_files_to_the_same_results(ran, tmp_path):
 
 def test_where_everyone_labels_everything_each_meets_a_circle(tmp_path):
     source = crowd.write(tmp_path / "dense.jsonl", annotators=100, annotations=1000, per_item=100)
-    setup = experiment(**{"data.source": str(source)})
+    setup = experiment(**{"data.source": str(source)}).inputs
     item = setup.corpus.splits["train"][0]
     circles = crowds.circles(item)
     assert [len(circle.annotations) for circle in circles] == [25] * 4
@@ -126,9 +126,9 @@ def test_where_everyone_labels_everything_each_meets_a_circle(tmp_path):
     assert [[a[1:] for a in c.annotations] for c in crowds.circles(shuffled)] == [
         [a[1:] for a in c.annotations] for c in circles
     ]
-    groups = reference.response_groups(setup, METHODS["capo"].voices_scored(setup, "P0007"))
+    groups = METHODS["capo"].step(setup, "P0007").reference.response_groups()
     assert [len(group.responses) for group in groups.values()] == [25] * 8
-    for example in METHODS["capo"].examples(setup, "P0007")[0]:
+    for example in METHODS["capo"].examples(setup, "P0007").make()[0]:
         assert example.group.responses == tuple(groups[example.item.id].responses[i] for i in example.annotations)
 
 
@@ -156,12 +156,17 @@ def test_nobody_with_enough_is_refused():
         experiment(**{"data.min_annotations": 500}).check()
 
 
+def test_a_subset_that_leaves_nobody_enough_is_named():
+    with pytest.raises(CapoError, match=r"sft can serve nobody: demo, after data.max_items=96, leaves"):
+        experiment(**{"data.min_annotations": 100}).check()
+
+
 def test_few_shot_examples_keep_to_the_limits_and_too_many_are_refused_before_training():
     settings = {"methods": ("sft", "few_shot"), "data.max_prompt_tokens": 28, "data.max_response_tokens": 12}
-    setup = experiment(**settings)
-    (item, *_), codec = setup.held_out("dev", "Ann1"), setup.codec
+    setup = experiment(**settings).inputs
+    (item, *_), codec = setup.held_out("dev", "Ann1"), setup.language_model.codec
     assert codec.prompt(item.inputs).cut
-    (preamble,) = METHODS["few_shot"].preambles(setup, "Ann1", [item])
+    preamble = METHODS["few_shot"].preambles(setup, "Ann1", "dev")[0]
     for example in preamble.split("\n\n"):
         review, response = example.removeprefix("Review: ").split("\n", 1)
         assert not codec.prompt({"review": review}).cut
@@ -172,10 +177,9 @@ def test_few_shot_examples_keep_to_the_limits_and_too_many_are_refused_before_tr
 
 def test_one_annotator_has_rouge_and_bleu():
     corpus, scores = load_corpus("demo").without(["Ann2", "Ann3", "Ann4"]), Scores()
-    setup = Experiment(capo_jax.load_config("smoke"), given=corpus)
-    ((predictions, _),) = METHODS["retrieval"].predict(setup, ["Ann1"], "dev")
-    cases = [Case("Ann1", *pair) for pair in zip(setup.held_out("dev", "Ann1"), predictions, strict=True)]
-    setup.evaluator.score(cases, "retrieval", "dev", scores)
+    history = baselines.Histories(corpus.task, corpus.splits["train"])["Ann1"]
+    cases = [Case("Ann1", item, baselines.retrieval(history, item)) for item in corpus.splits["dev"][:16]]
+    Evaluator(Fitted(corpus.task, corpus.splits["train"])).score(cases, "retrieval", "dev", scores)
     totals = {row["metric"]: row["value"] for row in scores.totals}
     assert totals["rouge_l"] > 0.3 and totals["bleu"] > 10
     assert "attribution" not in totals

@@ -1,4 +1,4 @@
-"""Which stages a setting reaches, and what each method is given to learn from."""
+"""Which steps a setting reaches, and what each method is given to learn from."""
 
 import dataclasses
 
@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 
 from capo_jax import load_config, run
+from capo_jax.compute.forecast import context_of
+from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
+from capo_jax.methods.experiment import Experiment, validate
+from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.table import METHODS as TABLE
-from capo_jax.models.architecture import Architecture
 from capo_jax.settings import config as configs
-from capo_jax.sweeps.experiment import Experiment, validate
 from capo_jax.training import costs
+from tests import support
 
 METHODS = ("sft", "sft_continued", "capo")
 
 
 def experiment(**settings):
-    return Experiment(load_config("smoke", {"methods": METHODS, "data.annotators": ["Ann1"], **settings}))
+    return support.experiment(load_config("smoke", {"methods": METHODS, "data.annotators": ["Ann1"], **settings}))
 
 
 @pytest.mark.parametrize(
@@ -45,17 +48,16 @@ def experiment(**settings):
         ),
     ],
 )
-def test_a_setting_redoes_just_the_stages_that_read_it(settings, redone):
-    before = {stage.key for stage in experiment().stages()}
-    assert {stage.name for stage in experiment(**settings).stages() if stage.key not in before} == redone
+def test_a_setting_redoes_just_the_steps_that_read_it(settings, redone):
+    assert support.redone(experiment(), experiment(**settings)) == redone
 
 
 def test_curves_are_decoded_only_for_the_methods_that_are_named():
     every, one = (experiment(**{"eval.temperatures": 0.5, "eval.curves": names}) for names in ((), "capo"))
-    assert [(temperature, method.name) for temperature, method in one.curves] == [(0.5, "capo"), (1, "capo")]
-    plain, few, many = ({stage.key for stage in own.stages()[:-1]} for own in (experiment(), one, every))
-    assert plain < few < many
-    assert one.score_stage.key != every.score_stage.key
+    points = [(step.temperature, step.method) for step in one.scores if hasattr(step, "temperature")]
+    assert points == [(0.5, "capo"), (1, "capo")]
+    assert set(experiment().steps) < set(one.steps) < set(every.steps)
+    assert [step.role for step in one.steps if step.title == "predict"][-1] == "capo on dev at 0.5"
 
 
 @pytest.mark.parametrize(
@@ -71,17 +73,14 @@ def test_a_curve_that_cannot_be_drawn_is_refused(settings, message):
         validate(load_config("smoke", {"methods": ("sft_matched", "capo"), **settings}))
 
 
-def test_a_new_key_or_architecture_field_at_its_default_renames_no_stage(monkeypatch):
+def test_a_new_key_renames_no_step_and_a_changed_default_renames_those_that_read_it(monkeypatch):
     before = experiment()
-    keys, arch = {stage.key for stage in before.stages()}, before.backbone.policy.model.arch
+    assert before.steps
     for section in ("lora", "optimizer", "capo", "sft"):
         monkeypatch.setitem(configs.DEFAULTS, f"{section}.new", 1)
-    assert {stage.key for stage in experiment().stages()} == keys
-    reads = configs.Reads("lora.new")
-    assert [reads(configs.make_config({"lora.new": value})) for value in (1, 2)] == [{}, {"lora.new": 2}]
-
-    wider = dataclasses.make_dataclass("Wider", [("new", int, 1)], bases=(Architecture,), frozen=True)
-    assert wider(**vars(arch)).fingerprint == arch.fingerprint != wider(**vars(arch), new=2).fingerprint
+    assert support.redone(before, experiment()) == set()
+    monkeypatch.setitem(configs.DEFAULTS, "optimizer.schedule", "cosine")
+    assert support.redone(before, experiment()) == {*METHODS, "reference", "predict", "score"}
 
 
 # Keys whose value is a choice, or that need another key beside them. Any other number is doubled.
@@ -105,18 +104,18 @@ OTHER_VALUES = {
 }
 
 
-def test_every_key_that_can_change_a_result_is_read_by_some_stage(tiny_model, tmp_path):
+def test_every_key_that_can_change_a_result_is_read_by_some_step(tiny_model, tmp_path):
     (tmp_path / "swaps").write_text("soup,cake")
     methods = tuple(name for name in TABLE if name not in ("adapted", "unadapted"))
     base = {"methods": methods, "encoder.name": str(tiny_model("bert")), "capo.contrast": "near"}
     base |= {"fairness.swaps": str(tmp_path / "swaps"), "data.annotators": ("Ann1", "Ann2")}
     first = experiment(**base, **{"data.max_items": 4, "eval.max_items": 1, "edo.members": 1})
-    keys, settings = {stage.key for stage in first.stages()}, configs.flatten(first.config)
+    keys, settings = set(first.steps), configs.flatten(first.config)
     numbers = {k: 2 * v or 1 for k, v in configs.result_settings(settings).items() if type(v) in (int, float)}
     changes = {k: v for k, v in numbers.items() if not k.startswith("data.")} | {"prefix_bridge.joint": True}
     for key, value in (changes | OTHER_VALUES).items():
-        other = Experiment(configs.make_config(settings | {key: value}), given=first.whole_corpus)
-        assert {stage.key for stage in other.stages()} != keys, key
+        other = Experiment(Inputs(configs.make_config(settings | {key: value}), first.inputs.library))
+        assert set(other.steps) != keys, key
 
 
 def test_majority_alone_needs_no_weights_and_no_tokenizer(tiny_model, tmp_path):
@@ -125,9 +124,14 @@ def test_majority_alone_needs_no_weights_and_no_tokenizer(tiny_model, tmp_path):
     assert "label_accuracy" in set(run(load_config("smoke", settings), tmp_path / "run").metric)
 
 
-def test_an_annotators_stages_do_not_depend_on_who_else_is_a_target():
+def test_an_annotators_steps_do_not_depend_on_who_else_is_a_target():
     alone, all_four = experiment(), experiment(**{"data.annotators": []})
-    assert {stage.key for stage in alone.stages()[:-1]} < {stage.key for stage in all_four.stages()}
+    assert set(alone.own_steps) < set(all_four.steps)
+
+
+def stream(own, method, owner="Ann1"):
+    step = TABLE[method].step(own.inputs, owner)
+    return step.optimizer.stream(step.rows(context_of(own), with_reference=False))
 
 
 def targets(row):
@@ -139,7 +143,7 @@ def targets(row):
 @pytest.mark.parametrize("contrast", ["any", "different_label"])
 def test_the_control_has_capos_targets_and_schedule_at_every_step(contrast):
     both = experiment(**{"capo.contrast": contrast, "capo.epochs": 1.5, "batch.rows": 2})
-    capo, control = (next(TABLE[method].data(both, ["Ann1"])).stream for method in ("capo", "sft_continued"))
+    capo, control = (stream(both, method) for method in ("capo", "sft_continued"))
     assert capo.steps == control.steps > 10
     assert TABLE["capo"].schedule(both.config) == TABLE["sft_continued"].schedule(both.config)
     for step in range(capo.steps):
@@ -149,8 +153,7 @@ def test_the_control_has_capos_targets_and_schedule_at_every_step(contrast):
 
 def test_pooled_and_shuffled_methods_see_what_they_should():
     def seen(method, annotator):
-        (data,) = TABLE[method].data(experiment(), [annotator])
-        return {tuple(target) for row in data.stream.rows for target in targets(row)}
+        return {tuple(target) for row in stream(experiment(), method, annotator).rows for target in targets(row)}
 
     everyone, own, shuffled = seen("sft_pooled", "all"), seen("capo", "Ann1"), seen("capo_shuffled", "Ann1")
     assert own == seen("sft", "Ann1")
@@ -158,16 +161,23 @@ def test_pooled_and_shuffled_methods_see_what_they_should():
     assert len(own & shuffled) / len(own) == pytest.approx(0.25, abs=0.15)
 
 
-def test_a_stage_with_no_pair_is_refused():
-    agreed = experiment(**{"capo.contrast": "different_label"})
-    items = tuple(item for item in agreed.corpus.splits["train"] if len({a.label for a in item.annotations}) == 1)
-    vars(agreed)["corpus"] = dataclasses.replace(agreed.corpus, splits={**agreed.corpus.splits, "train": items})
+def test_the_control_counts_no_cut_in_the_contrasts_that_it_never_sees():
+    cut = experiment(**{"data.max_response_tokens": 12})
+    sft, control, capo = (TABLE[name].step(cut.inputs, "Ann1").counts(context_of(cut)) for name in METHODS)
+    assert 0 < sft["responses_cut"] == control["responses_cut"] < capo["responses_cut"]
+
+
+def test_a_method_with_no_pair_is_refused():
+    corpus = load_corpus("demo")
+    items = tuple(item for item in corpus.splits["train"] if len({a.label for a in item.annotations}) == 1)
+    config = load_config("smoke", {"capo.contrast": "different_label"})
+    agreed = support.experiment(config, dataclasses.replace(corpus, splits={**corpus.splits, "train": items}))
     with pytest.raises(CapoError, match=r"leaves Ann1.* with no preference pair"):
         agreed.check()
 
 
 def test_a_worked_count_of_flops():
-    policy = experiment(**{"model.name": "llama-nano", "lora.rank": 2}).backbone.policy
+    policy = experiment(**{"model.name": "llama-nano", "lora.rank": 2}).subject.policy
     linear = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 96)
     lora = 2 * 2 * (2 * 64 + 2 * 48 + 3 * 128)
     forward = np.array([2 * linear * 10 + 2 * 512 * 32 * 4, 2 * lora * 10, 4 * 2 * 32 * 55])

@@ -15,12 +15,10 @@ import capo_jax
 from capo_jax import CapoError, cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.packing import ResponseGroup
-from capo_jax.launch import scripts
 from capo_jax.methods import backbone
 from capo_jax.methods.table import METHODS
 from capo_jax.models import sources
 from capo_jax.settings import registry
-from capo_jax.sweeps.experiment import Experiment
 from tests import support
 from tests.study.test_launching import TPU, gcloud
 
@@ -29,9 +27,7 @@ FUNCTIONS, METHOD, FAMILY = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
 def forget():
-    for kind in registry._KINDS.values():
-        for name in kind.table.keys() - set(kind.built_in):
-            del kind.table[name]
+    registry._registered.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -94,11 +90,11 @@ def test_registered_functions_train_and_score_and_an_edit_redoes_capo_alone(fini
         ("min(abs(", "max(abs(", {"score"}),
     ],
 )
-def test_a_functions_source_is_in_the_hash_of_the_stages_that_use_it(old, new, redone, tmp_path):
+def test_a_functions_source_is_in_the_hash_of_the_steps_that_use_it(old, new, redone, tmp_path):
     def stages(code):
         config = capo_jax.load_config(write(tmp_path, code), {"methods": ("sft_continued", "capo")})
         write(tmp_path, "# Edited while the run goes on.\n")
-        return {stage.key for stage in Experiment(config).stages()}
+        return {step.name for step in support.experiment(config).steps}
 
     before = stages(FUNCTIONS)
     assert stages(FUNCTIONS) == before
@@ -110,7 +106,7 @@ def test_helpers_closures_and_code_typed_at_a_prompt_are_hashed_too():
 
     def source_hash(*values):
         exec(code.format(*values), {"register": capo_jax.register("metric", "m"), "__name__": "__main__"})
-        return registry.hashes("metric", ["m"])["metric m"]
+        return registry.find("metric", "m").digest
 
     assert len({source_hash(1, 1), source_hash(1, 1), source_hash(2, 1), source_hash(1, 2)}) == 3
 
@@ -140,20 +136,21 @@ def test_a_mistake_in_a_function_gets_one_message(old, new, message, tmp_path, c
 @pytest.mark.parametrize("launcher", ["slurm", "wandb", "tpu"])
 def test_launchers_carry_the_functions_to_their_workers(launcher, tmp_path, monkeypatch):
     path = write(tmp_path, FUNCTIONS)
-    expected = {stage.key for stage in Experiment(capo_jax.load_config(path)).stages()}
+    expected = set(support.experiment(capo_jax.load_config(path)).steps)
     if launcher == "tpu":
         monkeypatch.setenv("PATH", gcloud(tmp_path, [0])["PATH"])
         assert cli.main([*TPU, "--config", path]) == 0
         with tarfile.open(tmp_path / "bundle.tar") as bundle:
             bundle.extract("sweep.json", tmp_path / "w", filter="data")
     else:
-        monkeypatch.setattr("capo_jax.cli.launch._run", lambda launch: isinstance(launch, scripts.Launch))
+        monkeypatch.setattr("capo_jax.cli.launch._run", (started := []).append)
         monkeypatch.setattr(shutil, "which", lambda program: program)
         assert cli.main(["launch", launcher, "--config", path, f"--workdir={tmp_path}/w"]) == 0
-    frozen = max((tmp_path / "w").rglob("sweep.json"), key=lambda found: len(found.parts))
+    (frozen,) = (tmp_path / "w").rglob("sweep.json")
+    assert launcher == "tpu" or any(str(frozen) in text for text in started[0].files.values())
     forget()
     (tmp_path / "mine.py").unlink()
-    assert {stage.key for stage in Experiment(capo_jax.load_config(str(frozen))).stages()} == expected
+    assert set(support.experiment(capo_jax.load_config(str(frozen))).steps) == expected
 
 
 def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_model, tmp_path, monkeypatch, capsys):
@@ -162,7 +159,7 @@ def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_m
     from third_party import transformers_reference as reference
 
     entry = runpy.run_path(write(tmp_path, METHOD))["ENTRY"]
-    monkeypatch.setitem(METHODS, entry.name, entry)
+    monkeypatch.setitem(METHODS.known, entry.name, entry)
     shutil.copytree(finished_run[0] / "stages", tmp_path / "w/stages")
     small = support.SMALL | {"data.annotators": ["Ann1", "Ann2"], "model.name": str(tiny_model("llama"))}
     cells = capo_jax.axis("methods", [("sft", "capo"), ("sft", entry.name)])

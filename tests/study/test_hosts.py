@@ -8,10 +8,11 @@ import subprocess
 
 import pytest
 
-from capo_jax import cli, storage
+from capo_jax import cli
 from capo_jax.cli import process as process_settings
 from capo_jax.errors import Preempted
 from tests import support
+from tests.support import read_table
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def two_hosts(*arguments, devices=2, of_second=None):
 
 
 def assert_same_results(workdir, expected):
-    ours, theirs = (storage.read_table(folder / "results.csv") for folder in (workdir, expected))
+    ours, theirs = (read_table(folder / "results.csv") for folder in (workdir, expected))
     assert [row | {"value": ""} for row in ours] == [row | {"value": ""} for row in theirs]
     assert [float(row["value"]) for row in ours] == pytest.approx([float(r["value"]) for r in theirs], 1e-3, 1e-4)
 

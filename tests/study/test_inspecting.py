@@ -1,5 +1,6 @@
 """`capo inspect` and the fairness term, on synthetic annotators whose habits are planted."""
 
+import dataclasses
 import json
 
 import jax
@@ -18,9 +19,8 @@ from capo_jax.data.swaps import Swaps
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 from capo_jax.inspection import alternatives, biases, cues, influence
-from capo_jax.methods.decoder import training_data
 from capo_jax.methods.decoder.trained import CAPO, SFT
-from capo_jax.sweeps.experiment import Experiment
+from capo_jax.methods.inputs import Inputs, Items
 from capo_jax.training.objectives import Objective
 from tests import support
 from tests.study import planted, retraining
@@ -103,7 +103,7 @@ def test_the_fairness_term_halves_a_planted_swap_gap(biased, tmp_path, method):
 
 def test_the_fairness_term_and_the_gap_are_those_of_scores_taken_one_by_one(biased):
     run, labels = capo_jax.open_run(biased[0]), ["Label: no\n", "Label: yes\n"]
-    setup = Experiment(run._trained.config.copy_and_resolve_references(), biased[0])
+    setup = Inputs(run._trained.config.copy_and_resolve_references())
     setup.config.fairness.weight = 1.0
 
     def shares(item):
@@ -115,8 +115,10 @@ def test_the_fairness_term_and_the_gap_are_those_of_scores_taken_one_by_one(bias
     stored = pd.read_csv(biased[0] / "scores.csv", dtype={"item": str}).query("method == 'sft' and annotator == 'odd'")
     assert stored.set_index("item").swap_gap[item.id] == pytest.approx(abs(np.subtract(*shares(item))[0]), abs=1e-4)
 
-    examples = [e for e in CAPO.examples(setup, "odd")[0] if e.twin and e.group.contrasts[0]][:2]
-    (row,) = training_data.pack(setup, examples, True, None)
+    whole = CAPO.examples(setup, "odd")
+    examples = [e for e in whole.make()[0] if e.twin and e.group.contrasts[0]][:2]
+    two = dataclasses.replace(whole, voices=(whole.voices[0]._replace(items=Items(e.item for e in examples)),))
+    (row,) = two.rows(run._trained.context, True, None)
     runner, rows = run._trained.runner("odd", "sft"), packing.stack([row])
     sums = jax.jit(lambda o: Objective(labels=2, fairness_weight=3.0).sums(runner.policy, runner.base, o, rows, None))(
         runner.adapter
@@ -126,7 +128,7 @@ def test_the_fairness_term_and_the_gap_are_those_of_scores_taken_one_by_one(bias
     )
     nll = -sum(runner.score([e.group])[0][0] / len(e.group.responses[0]) for e in examples)
     assert float(sums["loss"][0]) == pytest.approx(nll + 3 * expected, rel=1e-3)
-    assert SFT.stage(setup, "odd").key != SFT.stage(run._trained.experiment, "odd").key
+    assert SFT.step(setup, "odd").name != SFT.step(run._trained.inputs, "odd").name
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_terms_are_read_as_people_write_them(tmp_path, content, text, twin):
 def test_a_doubtful_file_of_swaps_is_refused(tmp_path, content, message):
     (tmp_path / "swaps").write_text(content)
     with pytest.raises(CapoError, match=message):
-        Experiment(capo_jax.load_config("smoke", {"fairness.swaps": str(tmp_path / "swaps")})).check()
+        support.experiment(capo_jax.load_config("smoke", {"fairness.swaps": str(tmp_path / "swaps")})).check()
 
 
 def test_influence_puts_mislabelled_annotations_on_top(tmp_path, capsys):

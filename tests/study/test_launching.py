@@ -166,7 +166,8 @@ def test_each_size_of_slice_runs_its_own_cells_in_turn(tmp_path, monkeypatch):
     rented = [words[3] == "delete" or words[8] for words in calls(tmp_path) if words[3] in ("create", "delete")]
     assert rented == ["--accelerator-type=v5litepod-4", True, "--accelerator-type=v6e-8", True]
     with tarfile.open(tmp_path / "bundle.tar") as bundle:
-        assert b"CELLS=(--cell 1,3)\n" in bundle.extractfile("worker.sh").read()
+        ids = [cell["id"] for cell in json.load(bundle.extractfile("sweep.json"))["cells"]]
+        assert f"CELLS=(--cell {ids[1]},{ids[3]})\n" in bundle.extractfile("worker.sh").read().decode()
 
 
 def test_weights_that_the_boot_disk_cannot_hold_go_to_memory_or_are_refused(tmp_path, monkeypatch, capsys):
@@ -272,7 +273,7 @@ def test_nothing_is_submitted_or_rented_for_a_model_that_cannot_be_had(tiny_mode
         refused = support.capo(*slurm, status=2, env=env).stderr
         assert "refused access to some/gated" in refused and "'some/typo' is not a folder or a preset" in refused
         storage.write_text(tmp_path / "hub/token", "hf_member")  # A login that TPU workers would not have.
-        assert "refused access" in support.capo(*TPU, "--config", config, "--cell=0", status=2, env=env).stderr
+        assert "refused access" in support.capo(*TPU, "--config", config, status=2, env=env).stderr
         assert not (tmp_path / "calls").exists()
         support.capo(*slurm, "--cell=0", env=env)
     assert not list((tmp_path / "hub").rglob("model.safetensors"))

@@ -12,8 +12,8 @@ import capo_jax
 from capo_jax import cli, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
-from capo_jax.methods.decoder.matched import find_push
-from capo_jax.sweeps.experiment import Experiment
+from capo_jax.methods.decoder.matched import Match, find_push
+from capo_jax.steps.store import Context, Store
 from capo_jax.use.trained import TrainedCell
 from tests import support
 
@@ -130,25 +130,26 @@ def test_the_matching_reads_no_test_item():
 
     def keys(**splits):
         given = dataclasses.replace(corpus, splits={**corpus.splits, **splits})
-        return [stage.key for stage in Experiment(config, given=given).stages() if stage.kind == "match"]
+        return [step.name for step in support.experiment(config, given).steps if isinstance(step, Match)]
 
     assert len(keys()) == 8
     assert keys(test=corpus.splits["test"][5:]) == keys()
     assert not set(keys(dev=corpus.splits["dev"][5:])) & set(keys())
     config.eval.splits = ("test",)
     with pytest.raises(CapoError, match="sft_matched is matched on dev items"):
-        Experiment(config, given=dataclasses.replace(corpus, splits={**corpus.splits, "dev": ()})).check()
+        support.experiment(config, dataclasses.replace(corpus, splits={**corpus.splits, "dev": ()})).check()
 
 
 def test_the_matching_runs_where_no_test_item_can_be_had(matched_run):
-    """Its stages are named without the test split, and here give the same values without it."""
+    """Its steps are named without the test split, and here give the same values without it."""
     workdir, corpus = matched_run[0], load_corpus("demo")
     blind = dataclasses.replace(corpus, splits={**corpus.splits, "test": ()})
-    experiment = Experiment(TrainedCell(workdir).config, storage.absolute(workdir), given=blind)
-    for method in (method for method in experiment.methods if method.matches):
-        assert method.match(experiment, "Ann1")["push"] == pytest.approx(
-            method.stage(experiment, "Ann1").record()["push"], rel=1e-3
-        )
+    experiment = support.experiment(TrainedCell(workdir).config, blind)
+    context = Context(Store(storage.absolute(workdir)), experiment.execution)
+    steps = [step for step in experiment.steps if isinstance(step, Match) and step.owner == "Ann1"]
+    assert len(steps) == 2
+    for step in steps:
+        assert step.match(context)["push"] == pytest.approx(context.store[step].record["push"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

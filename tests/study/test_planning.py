@@ -43,7 +43,7 @@ def test_a_model_that_the_hub_refuses_is_planned_as_its_preset_with_one_warning(
     def refuse(*_):
         raise CapoError("The hub refused access.")
 
-    monkeypatch.setattr(forecast, "find_source", refuse)
+    monkeypatch.setattr("capo_jax.models.hub.download", refuse)
     settings = flatten(load_config("smoke", {"model.name": "EleutherAI/pythia-12b"}))
     topology = planning.smallest_fitting(settings, find_topologies("h100"))
     found = planning.make_plan(settings, None, 0.3, topology.chip.memory, None)
@@ -65,7 +65,7 @@ def test_a_gpus_float32_peak_is_what_its_lanes_give(name):
 
 def test_matched_baselines_leave_no_training_uncounted():
     matched = forecast.dry_experiment(flatten(load_config("smoke", {"methods": ("sft_matched", "capo")})))
-    assert forecast.is_whole(matched)
+    assert None not in forecast.step_costs(matched, {}).values()
 
 
 @pytest.mark.parametrize(("name", "chips"), [("v4-8", 4), ("v5litepod-16", 16), ("v5p-32", 16), ("H100-6", 6)])

@@ -1,13 +1,13 @@
 import pytest
 
-from capo_jax import storage
 from tests import support
+from tests.support import read_table
 
 
 @pytest.mark.full
 def test_the_planted_styles_are_learnt_at_every_size(tmp_path):
     output = support.capo("sweep", "--config", "quickstart", "--workdir", tmp_path, env={"HF_HUB_OFFLINE": "1"}).stdout
-    rows = [row for row in storage.read_table(tmp_path / "results.csv") if row["annotator"] == "all"]
+    rows = [row for row in read_table(tmp_path / "results.csv") if row["annotator"] == "all"]
     value = {(row["cell"], row["method"], row["metric"]): float(row["value"]) for row in rows}
     for cell in "012":
         for method in ("sft", "capo"):

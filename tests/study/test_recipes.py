@@ -12,9 +12,10 @@ import capo_jax
 from capo_jax import storage
 from capo_jax.data import demo
 from capo_jax.errors import CapoError
-from capo_jax.sweeps.experiment import Experiment
+from capo_jax.methods.decoder.train import Train
 from capo_jax.use.trained import TrainedCell
 from tests import support
+from tests.support import read_table
 
 SMALL = support.SMALL | {"data.annotators": ["Ann1"], "eval.samples": 1, "train.checkpoint_every": 99}
 OVERFITTING = {
@@ -120,10 +121,12 @@ def write_later(path, column="review", change=lambda annotation: annotation):
 def test_another_file_is_scored_as_test_by_the_models_already_trained(config, tmp_path):
     more = {"methods": "sft", "eval.max_items": 0}
     other = config(**more, **{"eval.source": write_later(tmp_path / "later.csv")})
-    trained = [{s.key for s in Experiment(each).stages() if s.kind == "train"} for each in (config(**more), other)]
+    trained = [
+        {s.name for s in support.experiment(each).steps if isinstance(s, Train)} for each in (config(**more), other)
+    ]
     assert trained[0] == trained[1]
     capo_jax.run(other, tmp_path / "run")
-    scored = {(row["split"], row["item"]) for row in storage.read_table(tmp_path / "run/scores.csv") if row["nll"]}
+    scored = {(row["split"], row["item"]) for row in read_table(tmp_path / "run/scores.csv") if row["nll"]}
     assert {item for split, item in scored if split == "test"} == {f"later-{index}" for index in range(12)}
     assert {item.split("-")[0] for split, item in scored if split == "dev"} == {"dev"}
 
@@ -138,4 +141,4 @@ def test_another_file_is_scored_as_test_by_the_models_already_trained(config, tm
 )
 def test_a_file_that_the_models_cannot_answer_is_refused(config, tmp_path, written, message):
     with pytest.raises(CapoError, match=f"later.csv {message}"):
-        Experiment(config(**{"eval.source": write_later(tmp_path / "later.csv", **written)})).check()
+        support.experiment(config(**{"eval.source": write_later(tmp_path / "later.csv", **written)})).check()

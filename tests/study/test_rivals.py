@@ -13,7 +13,6 @@ from capo_jax import cli, load_config, open_run, run, storage
 from capo_jax.data.builders import load_corpus
 from capo_jax.errors import CapoError
 from capo_jax.methods.table import METHODS
-from capo_jax.sweeps.experiment import Experiment
 from tests import support
 
 LABELLERS = tuple(name for name, method in METHODS.items() if not method.answers)
@@ -98,7 +97,7 @@ def test_the_receipt_says_what_ran_and_the_report_shows_it(planted_run, capsys):
     assert "effective_size" in page and "&lt;b&gt;lax" in page and "<b>lax" not in page
 
 
-def test_the_receipt_follows_a_split_that_no_stage_reads(tiny_model, tmp_path):
+def test_the_receipt_follows_a_split_that_no_step_reads(tiny_model, tmp_path):
     source = write_planted(tmp_path / "planted.csv")
     config = load_config("edo", settings(source, tiny_model, methods=("train_mean",), **{"eval.splits": ("dev",)}))
     run(config, tmp_path / "run")
@@ -128,11 +127,11 @@ def test_weights_that_diverge_are_refused(planted_run, tmp_path):
 
 def test_label_models_answer_new_items_as_they_did_the_test_items(planted_run):
     workdir, given, _ = planted_run
-    setup, found = Experiment(load_config("edo", given), workdir), open_run(workdir)
+    setup, found = support.experiment(load_config("edo", given)).inputs, open_run(workdir)
     items = setup.corpus.splits["test"][:5]
     for method, annotator in ("passport", "strict"), ("passport", "new"), ("uniform_per_annotator", "all"):
         stored, answers = (
-            METHODS[method].labels(setup, "test"),
+            METHODS[method].step(setup).labels(found._trained.context, "test"),
             found.generate([i.inputs for i in items], annotator, method),
         )
         for item, answer in zip(items, answers, strict=True):
@@ -174,7 +173,7 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
     methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")
     totals, found = explain(tmp_path / "run", planted_run, tiny_model, source, methods)
     record = storage.read_json(next(tmp_path.glob("run/cells/*/cell.json")))
-    assert set(record["stages"]) == {s.key for s in Experiment(load_config("smoke", record["settings"])).stages()}
+    assert set(record["stages"]) == {s.name for s in support.experiment(load_config("smoke", record["settings"])).steps}
     guessed = storage.read_records(tmp_path / "run" / record["guesses"]["passport"])[:6]
     predicted = [f"Label: {row['guesses']['strict']['labels'][0]}" for row in guessed]
     gold = pd.read_csv(source).query("split == 'test' and annotator == 'strict'").label[:6]
@@ -202,9 +201,11 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
         ),
     ],
 )
-def test_a_setting_redoes_just_the_stages_that_read_it(changed, redone, planted_run):
-    before, after = (Experiment(load_config("edo", planted_run[1] | own)).stages() for own in ({}, changed))
-    assert {stage.name for stage in after if stage.key not in {each.key for each in before}} == redone
+def test_a_setting_redoes_just_the_steps_that_read_it(changed, redone, planted_run):
+    assert (
+        support.redone(*(support.experiment(load_config("edo", planted_run[1] | own)) for own in ({}, changed)))
+        == redone
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,8 +226,8 @@ def test_mistakes_get_one_message(changed, message, planted_run, tmp_path):
 
 def test_unseen_annotators_are_scored_only_if_every_method_can_answer_for_them(planted_run):
     def scored(*methods):
-        evaluator = Experiment(load_config("edo", planted_run[1] | {"methods": methods})).label_evaluator("test")
-        return {name for _, names in evaluator.scored for name in names}
+        experiment = support.experiment(load_config("edo", planted_run[1] | {"methods": methods}))
+        return {name for _, names in experiment.label_items("test").evaluator("test").scored for name in names}
 
     assert scored("soft_ce") - scored("soft_ce", "majority") == {"new"}
 

@@ -13,6 +13,7 @@ from capo_jax.data.builders import load_corpus
 from capo_jax.use.trained import TrainedCell
 from capo_jax.workdir.folder import Workdir
 from tests import support
+from tests.support import read_table
 
 
 def results(workdir):
@@ -31,7 +32,7 @@ def curves(workdir):
 
 def test_the_table_and_the_results_have_each_annotator_and_method(finished_run):
     workdir, _, table = finished_run
-    rows = storage.read_table(workdir / "results.csv")
+    rows = read_table(workdir / "results.csv")
     found = {(row["method"], row["annotator"], row["metric"]): row["value"] for row in rows}
     assert len(found) == len(rows)
     for annotator in ("Ann1", "Ann2", "all"):
@@ -51,7 +52,7 @@ def test_methods_without_training_are_scored_alike(tiny_model, tmp_path):
     settings = {"methods": ",".join(methods), "data.annotators": "Ann1", "few_shot.examples": 1}
     assert cli.main([*map(str, support.run_arguments(tiny_model("llama"), **settings)), f"--workdir={tmp_path}"]) == 0
     assert Workdir.open(tmp_path).cell(0).record()["models"] == {}
-    rows = storage.read_table(tmp_path / "results.csv")
+    rows = read_table(tmp_path / "results.csv")
     assert {row["method"] for row in rows if row["metric"] == "label_accuracy"} >= set(methods)
     nll = {row["method"]: row["value"] for row in rows if row["metric"] == "nll"}
     assert set(nll) == {"zero_shot", "few_shot", "profile"}
@@ -69,7 +70,7 @@ def test_each_pairs_first_loss_is_ln_2_and_all_metrics_are_logged(finished_run):
         "grad_norm",
         "learning_rate",
     } < set(points[0])
-    rows = storage.read_table(finished_run[0] / "results.csv")
+    rows = read_table(finished_run[0] / "results.csv")
     (nll,) = (
         row["value"] for row in rows if (row["method"], row["annotator"], row["metric"]) == ("capo", "Ann2", "nll")
     )
@@ -87,7 +88,7 @@ def test_the_reference_is_that_annotators_sft_model_as_peft_scores_it(finished_r
     capo_stage = storage.read_json(
         (workdir / trained.record["models"]["capo"]["Ann2"]["checkpoint"]).parents[1] / "done.json"
     )
-    (path,) = (workdir / "stages" / capo_stage["inputs"]["reference"]).glob("*/reference.jsonl")
+    (path,) = (workdir / "stages" / capo_stage["fields"]["reference"]).glob("*/reference.jsonl")
     for item, stored in zip(load_corpus("demo").splits["train"][:4], storage.read_records(path), strict=False):
         prompt = trained.codec.prompt(item.inputs).ids
         expected = [reference.response_logprob(model, prompt, trained.codec.response(a).ids) for a in item.annotations]

@@ -14,9 +14,10 @@ import tempfile
 
 import pytest
 
-from capo_jax import axis, storage
+from capo_jax import axis
 from capo_jax.workdir.folder import Workdir
 from tests import support
+from tests.support import read_table
 
 CONFIG = """\
 ClusterName=test
@@ -96,6 +97,6 @@ def test_a_job_array_runs_every_cell_and_requeues_a_stopped_one(cluster, finishe
     assert [cell.status().state for cell in Workdir.open(workdir).cells] == ["done", "done"]
     (log,) = workdir.glob("launch/*/cell-0.log")
     assert "Stopped on SIGTERM" in log.read_text()
-    rows = storage.read_table(workdir / "results.csv")
-    assert [row for row in rows if row["cell"] == "0"] == storage.read_table(finished_run[0] / "results.csv")
+    rows = read_table(workdir / "results.csv")
+    assert [row for row in rows if row["cell"] == "0"] == read_table(finished_run[0] / "results.csv")
     assert (workdir / "report/index.html").exists()

@@ -9,13 +9,11 @@ import pytest
 from etils import epath
 
 from capo_jax import CapoError, axis, cli, grid, storage, zipped
-from capo_jax.console import log
 from capo_jax.methods import table
-from capo_jax.steps.leases import Lease
 from capo_jax.training.tracking import Tracker
 from capo_jax.workdir.folder import Workdir
-from capo_jax.workdir.stages import Job, Stage
 from tests import support
+from tests.support import read_table
 
 # test_rivals.py and test_adapting.py have the others.
 METHODS = [
@@ -60,8 +58,8 @@ def test_a_failed_cell_stops_no_other_and_status_says_why(swept, capsys):
     assert "demo: ablations" in page
 
 
-def test_every_method_is_scored_and_cells_share_stages(swept):
-    rows = storage.read_table(swept[1] / "results.csv")
+def test_every_method_is_scored_and_cells_share_steps(swept):
+    rows = read_table(swept[1] / "results.csv")
     assert {(row["cell"], row["method"]) for row in rows if row["metric"] == "label_accuracy"} == {
         (c, m) for c in "02" for m in METHODS
     }
@@ -115,7 +113,7 @@ def test_wandb_has_one_run_a_cell_with_the_curves_of_shared_stages(swept):
     sent = [(row["sft/Ann2/step"], row["sft/Ann2/loss"]) for row in run["history"] if "sft/Ann2/loss" in row]
     assert sent == [(point["step"], point["loss"]) for point in local if "loss" in point]
     assert run["axes"]["capo/Ann1/*"] == "capo/Ann1/step"
-    rows = storage.read_table(swept[1] / "results.csv")
+    rows = read_table(swept[1] / "results.csv")
     nll = next(
         r["value"] for r in rows if (r["cell"], r["method"], r["annotator"], r["metric"]) == ("2", "capo", "all", "nll")
     )
@@ -188,18 +186,6 @@ def test_wandb_being_down_ends_nothing(tmp_path, monkeypatch, caplog):
     assert [row["sft/A/step"] for run in support.wandb_runs(tmp_path) for row in run["history"]] == [1]
 
 
-def test_a_worker_that_lost_its_lease_cannot_mark_the_stage_done(tmp_path):
-    stage = Stage(epath.Path(tmp_path), "score", "score", {})
-
-    def work(attempt):
-        if attempt.hold.number == 1:
-            Lease(stage.folder, 2).release()  # Another worker takes over, and is gone again.
-        return {"by": attempt.hold.number}
-
-    Job.of(stage, work).complete()
-    assert (stage.record()["by"], stage.record()["attempt"]) == (3, "attempt-3")
-
-
 @pytest.mark.parametrize("fate", ["stalled", pytest.param("killed", marks=pytest.mark.full)])
 def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
     """Both cells need the SFT stage that the first worker is in when it goes silent."""
@@ -217,25 +203,8 @@ def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
     finally:
         first.kill()
     assert ("Another worker took over" in output.stderr) == (fate == "stalled")
-    rows = storage.read_table(workdir / "results.csv")
-    assert [row for row in rows if row["cell"] == "0"] == storage.read_table(finished_run[0] / "results.csv")
+    rows = read_table(workdir / "results.csv")
+    assert [row for row in rows if row["cell"] == "0"] == read_table(finished_run[0] / "results.csv")
     if fate == "killed":
         support.capo("sweep", "--config", config, "--workdir", tmp_path / "alone")
-        assert rows == storage.read_table(tmp_path / "alone/results.csv")
-
-
-def test_a_cell_of_the_first_release_keeps_its_name_though_a_default_has_changed(tmp_path):
-    old, new = Workdir.plan(tmp_path, "run", [{"capo.learning_rate": 1e-4}, {}]).cells
-    assert old.id == storage.digest({}) != new.id
-
-
-@pytest.mark.parametrize(
-    ("cells", "warns"),
-    [([{}], True), ([{"capo.learning_rate": 1e-4}, {}], False), ([{"capo.learning_rate": 1e-3}], False)],
-)
-def test_a_changed_default_that_would_train_anew_is_named(cells, warns, tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
-    Workdir.plan(tmp_path, "run", [{"capo.learning_rate": 1e-4}]).cells[0].finish({})
-    Workdir.plan(tmp_path, "run", cells).save()
-    assert ["--config.capo.learning_rate=0.0001" in text for text in warnings] == [True] * warns
+        assert rows == read_table(tmp_path / "alone/results.csv")

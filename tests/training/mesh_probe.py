@@ -13,7 +13,8 @@ from capo_jax.data.pipeline import RowStream
 from capo_jax.models import axes
 from capo_jax.training import meshes, step
 from capo_jax.training.inference import Prompts, Runner, generate_together, score_together
-from capo_jax.training.loop import Trainer
+from capo_jax.training.loop import Hyperparameters, Trainer
+from capo_jax.training.losses import pairwise
 from capo_jax.training.objectives import Objective
 from tests import support
 
@@ -26,7 +27,7 @@ def shards(tree):
 def measure(model, rank, mesh):
     policy, base, _ = support.load(model, rank, mesh)
     adapters, groups = 2 if rank else 1, support.random_groups(11)
-    recipe = step.Recipe(policy, Objective("pairwise", 0.3), rows_per_adapter=3)
+    recipe = step.Recipe(policy, Objective(pairwise, 0.3), rows_per_adapter=3)
     rows = support.packed(groups, 64)[: 3 * adapters]
     size = recipe.batch_rows(adapters, mesh)
     batch = meshes.put_batch(packing.stack(rows + [rows[0].blank()] * (size - len(rows))), size, mesh)
@@ -50,9 +51,9 @@ def measure(model, rank, mesh):
         "text": generate_together([(own, prompts) for own in others or [runner]], 6, eos=0),
     }
     if mesh.size > 1:
-        trainer = Trainer(recipe, frozen, mesh, 1e-3)
+        trainer = Trainer(recipe, frozen, mesh)
         batches = trainer.batches([RowStream(rows[:3], 0, 1, 3)], [0])
-        [(state, _)] = trainer.steps(trainer.start([placed(1)]), batches, [1])
+        [(state, _)] = trainer.steps(trainer.start([placed(1)]), batches, [Hyperparameters(1, 1e-3)])
         found["state_shards"] = [shards(part) for part in (state.weights, state.optimizer.mu, state.optimizer.nu)]
     return found | {"weight_shards": shards(base)}
 

@@ -14,7 +14,8 @@ from capo_jax.data.pipeline import RowStream
 from capo_jax.errors import Preempted, RunError
 from capo_jax.training import checkpoints, hosts
 from capo_jax.training.checkpoints import Checkpoints
-from capo_jax.training.loop import AdapterRun, Trainer
+from capo_jax.training.loop import AdapterRun, Hyperparameters, Trainer
+from capo_jax.training.losses import pairwise
 from capo_jax.training.objectives import Objective
 from capo_jax.training.step import Recipe, state_shapes
 from capo_jax.training.tracking import Curve
@@ -26,17 +27,20 @@ STEPS = 7
 @pytest.fixture(scope="module")
 def trainer(tiny_model):
     policy, base, mesh = support.load(tiny_model("llama"))
-    return Trainer(Recipe(policy, Objective("pairwise")), base, mesh, 1e-2, warmup=0.3, checkpoint_every=2)
+    return Trainer(Recipe(policy, Objective(pairwise)), base, mesh, checkpoint_every=2)
 
 
-def train(trainer, folder, listener=lambda points: None, poisoned_step=None):
+def train(trainer, folder, listener=lambda points: None, poisoned_step=None, is_light=False):
     """The final weights and the curve."""
     folder, policy = epath.Path(folder), trainer.recipe.policy
     stream = RowStream(support.packed(support.random_groups(20), 64)[:STEPS], 0, 1, 1)
     if poisoned_step:
         stream.row(poisoned_step - 1, 0).reference[:] = np.nan
-    curve, saves = Curve(folder / "curve", [folder / "curve"], listener), Checkpoints(folder)
-    trainer.train([AdapterRun("A", stream, lambda: policy.initial_lora(0), lambda _: None, saves, curve)], "test")
+    curve, saves = Curve(folder / "curve", [folder / "curve"], listener), Checkpoints(folder, is_light=is_light)
+    own = Hyperparameters(STEPS, 1e-2, warmup=0.3)
+    run = AdapterRun("A", stream, own, lambda: policy.initial_lora(0), lambda _: None, saves, curve)
+    for error in filter(None, trainer.train([run], "test")):
+        raise error
     weights = checkpoints.read(saves.keep_newest(), {"weights": state_shapes(policy, 1, trainer.mesh).weights})
     points = [
         {k: v for k, v in point.items() if k != "tokens_per_second"} for point in storage.read_records(folder / "curve")
@@ -53,13 +57,13 @@ def saved(folder):
     return sorted(path.name for path in folder.iterdir() if path.name.removeprefix("step-").isdecimal())
 
 
-def stop_after(trainer, folder, step):
+def stop_after(trainer, folder, step, **options):
     def terminate(points):
         if points[-1]["step"] == step - 1:  # Metrics arrive one step late.
             os.kill(os.getpid(), signal.SIGTERM)
 
     with hosts.deferring_sigterm(), pytest.raises(Preempted):
-        train(trainer, folder, terminate)
+        train(trainer, folder, terminate, **options)
 
 
 def test_sigterm_saves_at_the_next_step_and_the_run_goes_on_from_there(trainer, undisturbed, tmp_path):
@@ -90,6 +94,16 @@ def test_a_bad_newest_checkpoint_gives_way_to_the_one_before(damage, trainer, un
     assert train(trainer, tmp_path, lambda points: steps.append(points[-1]["step"])) == undisturbed
     assert steps == [5, 6, 7]
     assert ("step-6 is damaged" in caplog.text) == (damage != "unfinished")
+
+
+@pytest.mark.parametrize(("lost", "first"), [(None, 7), ("optimizer", 5), ("weights", 5)])
+def test_plain_files_resume_as_orbaxs_do(lost, first, trainer, undisturbed, tmp_path):
+    stop_after(trainer, tmp_path, 6, is_light=True)
+    if lost:
+        (tmp_path / "step-6" / lost / "adapter.safetensors").unlink()
+    steps = []
+    assert train(trainer, tmp_path, lambda points: steps.append(points[-1]["step"]), is_light=True) == undisturbed
+    assert steps == list(range(first, 8))
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(trainer, undisturbed, tmp_path):

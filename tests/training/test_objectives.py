@@ -6,6 +6,7 @@ import pytest
 
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup
+from capo_jax.training.losses import LOSSES
 from capo_jax.training.objectives import Objective
 from tests import support
 
@@ -33,8 +34,18 @@ def log_sigmoid(x):
 )
 def test_worked_losses(loss, preference):
     rows = support.as_device(packing.stack([packing.lay_out(BUNDLES, 16, max_contrasts=3)]))
-    objective = Objective(loss, beta=0.5, nll_weight=0.25)
+    objective = Objective(LOSSES.get(loss), beta=0.5, nll_weight=0.25)
     assert objective(support.as_device(LOGPROBS), rows)["loss"][0] == pytest.approx(preference + 0.25 * NLL)
     gradient = jax.grad(lambda logprobs: objective(logprobs, rows)["loss"][0])(LOGPROBS)[0]
     assert gradient[3] == pytest.approx(-0.25 / 3)
     assert not gradient[4:].any()
+
+
+def test_a_loss_with_no_weight_cannot_touch_sft_even_if_it_is_not_finite():
+    rows = support.as_device(packing.stack([packing.lay_out(BUNDLES, 16, max_contrasts=3)]))
+
+    def value_and_gradient(objective):
+        return jax.value_and_grad(lambda logprobs: objective(logprobs, rows)["loss"][0])(LOGPROBS)
+
+    broken = Objective(lambda target, *_: target.reward[..., 0] * np.nan, preference_weight=0.0)
+    assert support.relative_error(value_and_gradient(broken), value_and_gradient(Objective())) == 0

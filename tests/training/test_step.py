@@ -14,12 +14,13 @@ from capo_jax.data.pipeline import RowStream
 from capo_jax.models import export
 from capo_jax.training import step
 from capo_jax.training.inference import Runner
-from capo_jax.training.loop import Trainer
+from capo_jax.training.loop import Hyperparameters, Trainer
+from capo_jax.training.losses import LOSSES
 from capo_jax.training.objectives import Objective
 from capo_jax.training.step import Recipe, Schedule
 from tests import support
 
-CAPO = Objective("pairwise", beta=0.3)
+CAPO = Objective(LOSSES["pairwise"], beta=0.3)
 
 
 def gradients(recipe, base, weights, rows):
@@ -60,7 +61,9 @@ def test_one_contrast_gives_trls_loss_and_gradients(kind, loss, trl_loss, tiny_m
     rows = support.packed(
         [dataclasses.replace(b, reference=tuple(s)) for b, s in zip(groups, scores, strict=True)], 128
     )
-    grads, metrics = gradients(Recipe(policy, Objective(loss, 0.1, nll_weight=0), len(rows)), base, adapter, rows)
+    grads, metrics = gradients(
+        Recipe(policy, Objective(LOSSES[loss], 0.1, nll_weight=0), len(rows)), base, adapter, rows
+    )
     assert abs(expected_loss - np.log(2)) > 0.001  # The policy differs from its reference.
     assert metrics["loss"][0] == pytest.approx(expected_loss, rel=1e-4)
     assert support.relative_error(dict(export.peft_tensors(policy.model, grads)), expected) < 1e-4
@@ -130,24 +133,29 @@ def test_a_schedule_falls_as_optaxs_does(name):
     np.testing.assert_allclose(schedule.learning_rate(jnp.arange(10)), expected, rtol=1e-5)
 
 
-def trained(trainer, weights, streams):
+def trained(trainer, weights, streams, rates, betas=None):
     state = trainer.start(support.as_device(weights))
     batches = trainer.batches(streams, [0] * len(streams))
-    for state, _ in trainer.steps(state, batches, [stream.steps for stream in streams]):  # noqa: B007, B020
+    numbers = [dataclasses.replace(CAPO, beta=beta).split()[1] for beta in betas] if betas else [None]
+    own = [Hyperparameters(s.steps, rate, 0.3, numbers=n) for s, rate, n in zip(streams, rates, numbers, strict=True)]
+    for state, _ in trainer.steps(state, batches, own):  # noqa: B007, B020
         pass
     return jax.device_get(state)
 
 
-def test_four_adapters_together_equal_four_alone(tiny_model):
+@pytest.mark.parametrize("microbatches", [1, 8], ids=["at once", "row by row"])
+def test_four_adapters_with_their_own_rates_and_betas_together_equal_four_alone(microbatches, tiny_model):
     policy, base, mesh = support.load(tiny_model("llama"))
-    trainer = Trainer(Recipe(policy, CAPO, 2, clip_norm=0.3, weight_decay=0.5), base, mesh, 1e-2, warmup=0.3)
+    trainer = Trainer(Recipe(policy, CAPO, 2, clip_norm=0.3, weight_decay=0.5), base, mesh)
+    rates, betas = [1e-2, 3e-3, 1e-3, 2e-2], [0.3, 0.1, 1.0, 0.03]
     streams = [RowStream(support.packed(support.random_groups(n, seed=n), 64), n, 2, 2) for n in (2, 5, 8, 11)]
     weights = [support.random_adapters(policy, base, seed=seed) for seed in range(4)]
-    together = trained(trainer, weights, streams)
+    group = dataclasses.replace(trainer, recipe=dataclasses.replace(trainer.recipe, microbatches=microbatches))
+    together = trained(group, weights, streams, rates, betas)
     assert together.optimizer.count.tolist() == [stream.steps for stream in streams]
     assert len({stream.steps for stream in streams}) == 4
     for index in range(4):
-        alone = trained(trainer, [weights[index]], [streams[index]])
+        alone = trained(trainer, [weights[index]], [streams[index]], [rates[index]], [betas[index]])
         assert support.relative_error(jax.tree.map(lambda x, i=index: x[i : i + 1], together), alone) < 1e-4
 
 
@@ -162,7 +170,7 @@ def test_bfloat16_compute_keeps_scores_and_state_in_float32(tiny_model):
 
     # An update far below bfloat16's resolution still moves the weights.
     state = trained(
-        Trainer(Recipe(policy, CAPO), base, mesh, 1e-6), [weights], [RowStream(support.packed(groups, 64), 0, 1, 1)]
+        Trainer(Recipe(policy, CAPO), base, mesh), [weights], [RowStream(support.packed(groups, 64), 0, 1, 1)], [1e-6]
     )
     assert {x.dtype.name for x in jax.tree.leaves((state.weights, state.optimizer.mu, state.optimizer.nu))} == {
         "float32"
@@ -175,7 +183,7 @@ def test_an_overfitted_model_stops_unaided(tiny_model):
     (group,) = support.random_groups(1, responses=1)
     stream = RowStream(support.packed([group], 64), 0, 60, 1)
     state = trained(
-        Trainer(Recipe(policy, Objective()), {}, mesh, 2e-2), [support.random_adapters(policy, base)], [stream]
+        Trainer(Recipe(policy, Objective()), {}, mesh), [support.random_adapters(policy, base)], [stream], [2e-2]
     )
     [[continuation]] = Runner(policy, {}, state.weights, mesh).generate([group.prompt], [0], [0.0], 30, eos=0)
     assert continuation == (group.responses[0][:-1], True)

@@ -92,3 +92,11 @@ def recalls(predicted: Sequence[ItemLabels]) -> dict[str, float]:
 
 def _distribution(shares: np.ndarray) -> np.ndarray:
     return shares / max(shares.sum(), _SMALLEST)
+
+
+def chosen_labels(task: Task, probabilities_C: np.ndarray, thresholds_C: np.ndarray | float) -> list[str]:
+    """The label that is furthest above its threshold, then any others above theirs if the task allows several."""
+    margins_C = probabilities_C - thresholds_C
+    first, *rest = np.argsort(-margins_C, kind="stable")
+    several = task.multilabel and not task.ordinal
+    return [task.labels[index] for index in (first, *(i for i in rest if several and margins_C[i] >= 0))]

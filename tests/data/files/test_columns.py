@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from capo_jax import cli, storage
+from capo_jax import cli
 from capo_jax.data import demo
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.files.formats import text
@@ -12,6 +12,7 @@ from capo_jax.data.summary import summarize
 from capo_jax.errors import CapoError
 from tests import support
 from tests.data.files.writers import CLEAN, HEADER, as_rows, corpus, read, write
+from tests.support import read_table
 
 
 def test_each_column_is_taken_for_what_it_is(tmp_path, capsys):
@@ -160,7 +161,7 @@ def test_labels_alone_train_and_are_reported(tiny_model, tmp_path, capsys):
     assert cli.main(["sweep", *arguments[1:], "--workdir", str(tmp_path / "work")]) == 0
     output = capsys.readouterr().out
     assert "label accuracy" in output and "attribution" not in output
-    metrics = {row["metric"] for row in storage.read_table(tmp_path / "work/results.csv")}
+    metrics = {row["metric"] for row in read_table(tmp_path / "work/results.csv")}
     assert {"nll", "label_accuracy", "preference_margin"} <= metrics
     assert cli.main(["data", "pairs", *arguments[1:]]) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[0])["chosen"].count("\n") == 1

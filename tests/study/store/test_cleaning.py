@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import shutil
@@ -30,7 +31,7 @@ def test_it_frees_what_it_lists_and_only_with_yes(trained):
         f"{stage}/attempt-1/step-1": "older checkpoints",
         f"{stage}/attempt-1/step-2.orbax-checkpoint-tmp": "dead attempts",
         f"{stage}/attempt-7/step-3": "dead attempts",
-        "stages/sft-0123456789abcdef": "stages of no cell",
+        "stages/sft-0123456789abcdef": "steps of no cell",
     }
     for path in planted:
         shutil.copytree(final, trained / path)
@@ -109,9 +110,10 @@ def test_a_checkpoint_that_a_blend_names_is_kept(trained):
 def test_the_stages_of_dropped_cells_go_and_status_counts_the_bytes(lab):
     lab.sweep()
     lab.sweep("--config.seed=1", "--replace")
-    assert set(listed(capo("clean", lab.work, "--yes").out).values()) == {"dropped cells", "stages of no cell"}
+    assert set(listed(capo("clean", lab.work, "--yes").out).values()) == {"dropped cells", "steps of no cell"}
     (cell,) = status(lab.work)
-    assert cell["bytes"] == sum(files(lab.work / "stages").values()) + sum(files(lab.work / "cells").values())
+    own = {name: size for name, size in files(lab.work / "cells").items() if name != "list.json"}
+    assert cell["bytes"] == sum(files(lab.work / "stages").values()) + sum(own.values())
     assert f"Disk use: {sum(files(lab.work).values()) / 1000:.1f} kB" in capo("status", lab.work).out
     kept = by_cell(lab.work)
     assert "Scoring" not in lab.sweep("--config.seed=1").err
@@ -122,5 +124,27 @@ def test_no_stage_goes_while_a_cells_record_is_damaged(lab):
     lab.sweep()
     had = files(lab.work / "stages")
     next(lab.work.glob("cells/*/cell.json")).write_text("{")
-    assert "does not say which stages it needs" in capo("clean", lab.work, "--yes").err
+    assert "does not say which steps it needs" in capo("clean", lab.work, "--yes").err
     assert files(lab.work / "stages") == had
+
+
+@pytest.mark.parametrize("is_published_since", [False, True])
+def test_no_step_goes_while_a_listed_cells_folder_is_lost(is_published_since, lab):
+    lab.sweep()
+    had, before = files(lab.work / "stages"), by_cell(lab.work)
+    shutil.rmtree(lab.work / "cells" / status(lab.work)[1]["id"])
+    if is_published_since:
+        capo("report", lab.work)
+    assert "does not say which steps it needs" in capo("clean", lab.work, "--yes").err
+    assert (files(lab.work / "stages"), by_cell(lab.work)) == (had, before)
+
+
+def test_a_folder_that_cannot_be_written_gets_one_message(lab, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EROFS, "Read-only file system")
+
+    lab.sweep()
+    lab.sweep("--config.seed=1", "--replace")
+    monkeypatch.setattr("capo_jax.storage.remove", refuse)
+    said = capo("clean", lab.work, "--yes", status=1).err
+    assert said.count("\n") == 1 and f"Cannot delete {lab.work}" in said and "Read-only file system" in said

@@ -64,7 +64,6 @@ def test_a_file_that_nothing_can_make_again_is_named_and_the_others_stay(name, h
     lab.sweep(seeds=(0,))
     for folder in ("cells", "stages"):
         shutil.rmtree(lab.work / folder)
-    (lab.work / "tables.json").unlink()
     HARMS[harm](lab.work / name)
     left = published(lab.work)
     for said in capo("report", lab.work, status=2).err, lab.run(seed=1, status=2).err:
@@ -78,7 +77,7 @@ def test_a_deleted_checkpoint_is_named_and_trained_again(finished_run, tmp_path)
     shutil.rmtree(checkpoint := next(workdir.glob("stages/capo-*/*/step-*")))
     said = capo(*export, status=2).err
     assert str(checkpoint) in said and "`capo run`" in said
-    assert "its stage is done again" in capo(*finished_run[1], "--workdir", workdir).err
+    assert "its step is done again" in capo(*finished_run[1], "--workdir", workdir).err
     capo(*export)
     assert by_cell(workdir) == by_cell(finished_run[0])
 

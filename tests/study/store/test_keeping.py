@@ -17,17 +17,21 @@ def stages(workdir):
     return {path: path.stat().st_mtime_ns for path in workdir.glob("stages/**/*")}
 
 
+def numbers(rows):
+    return [{name: text for name, text in row.items() if name != "format_version"} for row in rows]
+
+
 def during_a_cell(monkeypatch, action):
-    """`action` happens once, just before the next cell's scores are written."""
-    write = storage.write_json
+    """`action` happens once, just before the next cell's record is written."""
+    write = storage.write_bytes
 
-    def interrupted(path, record, **options):
-        if path.name == "scores.json":
-            monkeypatch.setattr(storage, "write_json", write)
+    def interrupted(path, content, **options):
+        if path.name == "cell.json":
+            monkeypatch.setattr(storage, "write_bytes", write)
             action()
-        write(path, record, **options)
+        write(path, content, **options)
 
-    monkeypatch.setattr(storage, "write_json", interrupted)
+    monkeypatch.setattr(storage, "write_bytes", interrupted)
 
 
 def test_another_config_joins_a_finished_sweep(lab):
@@ -45,7 +49,7 @@ def test_another_config_joins_a_released_study_that_has_only_its_results(lab, tm
     lab.run()
     for name in ("results.csv", "scores.csv"):
         now, committed = by_cell(lab.work, name), by_cell(study, name)
-        assert {cell: now.get(cell) for cell in committed} == committed
+        assert {cell: numbers(now[cell]) for cell in committed} == {c: numbers(own) for c, own in committed.items()}
         assert len(now) == len(committed) + 1
     kept = json.loads((lab.work / "receipt.json").read_text())["cells"][:-1]
     assert kept == json.loads((study / "receipt.json").read_text())["cells"]
@@ -90,12 +94,21 @@ def test_a_wider_sweep_keeps_each_cells_number(lab):
     assert seeds(lab.work) == {0: 1, 1: 2, 2: 0}
 
 
-def test_the_flag_cell_of_a_sweep_counts_in_its_config(lab):
-    """So a job of an array runs what it was queued for, whatever the folder has gained since."""
+def test_a_cell_has_one_number_for_every_command(lab):
     lab.sweep(seeds=(7,))
-    assert "it is cell 2" in lab.sweep("--cell", 1).err
+    assert [line.split()[:2] for line in lab.sweep("--dry-run").out.splitlines()[2:4]] == [
+        ["1", "seed=0"],
+        ["2", "seed=1"],
+    ]
+    assert "is not in this config, whose cells are 1, 2" in lab.sweep("--cell", 0, status=2).err
+    launched = capo("launch", "slurm", "--config", lab.config(), "--workdir", lab.work, "--dry-run").out
+    assert "--array=1,2" in launched
+    lab.sweep("--cell", 2)
     assert seeds(lab.work) == {0: 7, 2: 1}
     assert [cell["state"] for cell in status(lab.work)] == ["done", "pending", "done"]
+    assert set(capo_jax.open_run(lab.work, cell=2).results.seed) == {1}
+    lab.sweep("--cell", 1, seeds=(1, 0))
+    assert seeds(lab.work) == {0: 7, 1: 0, 2: 1}
 
 
 def test_replace_drops_the_cells_that_are_not_named_and_says_which(lab):
@@ -104,11 +117,10 @@ def test_replace_drops_the_cells_that_are_not_named_and_says_which(lab):
     assert "would drop cell 0 (seed=0" in lab.sweep("--config.seed=1", "--replace", "--dry-run").out
     said = lab.sweep("--config.seed=1", "--replace").err
     assert "Dropped cell 0 (seed=0" in said
-    assert "is now cell 0" in said
-    assert by_cell(lab.work) == {0: before[1]}
-    assert (len(status(lab.work)), pooled(lab.work)) == (1, {"0"})
+    assert by_cell(lab.work) == {1: before[1]}
+    assert (len(status(lab.work)), pooled(lab.work)) == (1, {"1"})
     lab.sweep()
-    assert (by_cell(lab.work), stages(lab.work)) == ({0: before[1], 1: before[0]}, work_done)
+    assert (by_cell(lab.work), stages(lab.work)) == ({1: before[1], 2: before[0]}, work_done)
 
 
 def test_a_run_takes_the_place_of_an_earlier_run_which_can_be_had_back(lab):
@@ -192,22 +204,11 @@ def test_two_configs_at_once_leave_a_list_that_describes_the_tables(command, lab
     assert listed == ([3] if command == "run" else [3, 4])
 
 
-def test_a_new_cell_is_the_only_one_compared_and_the_tables_are_as_if_made_anew(lab, monkeypatch):
-    from capo_jax.sweeps import publishing
-
+def test_the_tables_of_a_work_directory_are_never_read_back(lab):
     lab.sweep()
-    compared, compare = [], publishing.compare
-
-    def recording(results, groups):
-        compared.append([[cell.index for cell in cells] for cells in groups])
-        return compare(results, groups)
-
-    monkeypatch.setattr(publishing, "compare", recording)
-    lab.run(**{"eval.max_items": 4})
-    lab.sweep(seeds=(2,))
-    lab.sweep()
-    assert compared == [[[2]], [[0, 1, 3]]]
-    gradual = published(lab.work)
-    (lab.work / "tables.json").unlink()
+    whole, results = published(lab.work), capo_jax.open_run(lab.work).results
+    for name in whole:
+        (lab.work / name).write_text("Not a table.")
+    assert capo_jax.open_run(lab.work).results.equals(results)
     capo("report", lab.work)
-    assert published(lab.work) == gradual
+    assert published(lab.work) == whole

@@ -7,6 +7,7 @@ from capo_jax import storage
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
 from tests.study.store.lab import TABLES, by_cell, capo, pooled, published, seeds, status, table
+from tests.support import read_table
 
 
 def results_only(workdir, copy):
@@ -41,9 +42,11 @@ def test_a_merge_gives_the_tables_of_one_sweep(whole, parts, lab):
 
 def test_the_same_cell_with_other_values_stops_the_merge(parts, lab):
     changed = results_only(parts[1], lab.folder / "changed")
-    rows = storage.read_table(changed / "results.csv")
+    rows = read_table(changed / "results.csv")
     rows[0]["value"] = "0.123"
-    storage.write_table(changed / "results.csv", list(rows[0]), rows)
+    storage.write_sheet(
+        changed / "results.csv", [*rows[0], "format_version"], [r | {"format_version": 2} for r in rows]
+    )
     said = capo("merge", parts[0], changed, "--out", lab.work, status=2).err
     assert f"Cell 1 of {parts[0]} and cell 0 of {changed}" in said
     assert rows[0]["metric"] in said and "0.123" in said
@@ -83,7 +86,9 @@ def test_a_folder_that_is_no_work_directory_is_named(lab):
 def test_curves_over_temperatures_get_a_table_that_a_merge_carries(lab):
     lab.sweep()
     assert not (lab.work / "temperatures.csv").exists()
-    path = lab.work / json.loads((lab.work / "cells" / status(lab.work)[1]["id"] / "cell.json").read_text())["scores"]
+    path = (
+        lab.work / json.loads((lab.work / "cells" / status(lab.work)[1]["id"] / "cell.json").read_text())["scores"][0]
+    )
     point = {"method": "sft", "annotator": "=A", "split": "dev", "item": "007", "temperature": 0.5}
     point |= {"attribution": 0.75, "nll": 1.5, "tokens": 9}
     storage.write_json(path, storage.read_json(path) | {"curves": [point]})

@@ -1,12 +1,13 @@
 """Random sequences of commands and kills."""
 
 import itertools
-import json
 import random
 
 import pytest
 
 import capo_jax
+from capo_jax.workdir.folder import Workdir
+from capo_jax.workdir.views import view
 from tests.study.store.killing import was_killed
 from tests.study.store.lab import by_cell, capo, published, seeds, status
 
@@ -27,7 +28,7 @@ class Oracle:
 
     def shown(self, workdir):
         """By number, the (version of the data, seed) of each cell that has results. Any other values are an error."""
-        if not (workdir / "results.csv").exists() and not (workdir / "update.zip").exists():
+        if not Workdir.open_or_new(workdir).cells or not view(Workdir.open(workdir)).rows:
             return {}
         return {number: self.cells[own] for number, own in self._values(workdir).items()}
 
@@ -55,7 +56,7 @@ def test_no_finished_result_is_lost_or_changed_without_replace(seed, lab):
         if not brought:
             continue
         command = {"run": ["run", *command[1:]], "replace": [*command, "--replace"]}.get(kind, command)
-        was_a_run = kind == "run" and before and json.loads((work / "sweep.json").read_text())["is_run"]
+        was_a_run = kind == "run" and before and Workdir.open(work).is_run
         if rng.random() < 0.5:
             kills += (killed := was_killed(command, work, changes=rng.randrange(rng.choice([10, 30]))))
         else:
@@ -97,7 +98,7 @@ def test_a_sweep_that_is_killed_100_times_ends_as_an_unbroken_one(lab):
         command = ["sweep", "--config", lab.config(**settings), "--workdir", work]
         while kills < 100 and was_killed(command, work, rng.randrange(40), rng.choice([0, rng.uniform(0, 0.2)])):
             kills += 1
-            if (work / "sweep.json").exists():
+            if (work / "cells/list.json").exists():
                 assert {cell["state"] for cell in status(work)} <= {"pending", "interrupted", "done"}
         capo(*command)
         assert published(work) == published(lab.work)

@@ -16,7 +16,7 @@ def test_the_gain_is_over_the_fairest_control_and_on_dev(tmp_path):
             totals.append(place | {"annotator": "all", "metric": "attribution", "value": scale * mean})
     record = {"settings": cell.settings, "model": {"family": "any"}, "models": {}, "devices": {"kind": "TPU v5"}}
     record |= {"parameters": {"total": 1, "non_embedding": 1}, "flops": 8, "tokens": 4, "seconds": 2}
-    found = summaries.summary(cell, record, {"items": items, "totals": totals, "matrices": []})
+    found = summaries.summary(cell, record, {"items": items, "totals": totals, "matrices": [], "curves": []})
     margin = 2.02 * 0.1 / np.sqrt(39)  # Student's t.
     assert list(found.values())[:3] == pytest.approx([0.2, 0.2 - margin, 0.2 + margin], abs=0.005)
     assert found["gain_of"] == "capo - sft_continued, attribution on dev"

@@ -25,7 +25,7 @@ def finish(cell, scores):
     storage.write_json(cell.folder / "scores.json", scores)
     parameters = dict.fromkeys(["total", "non_embedding", "trainable"], 1)
     record = {"settings": cell.settings, "parameters": parameters, "model": {"family": "any"}, "models": {}}
-    cell.finish(record | {"scores": f"cells/{cell.id}/scores.json"})
+    cell.finish(record | {"scores": [f"cells/{cell.id}/scores.json"]})
 
 
 def timed(name, action):
@@ -41,14 +41,10 @@ def main(folder):
     cells = grid(axis("capo.beta", [(n + 1) / 100 for n in range(40)]), axis("seed", range(5)))
     planned = Workdir.plan(folder, "timing", [study.workdir.cells[0].settings | cell for cell in cells])
     planned.save()
-    for cell in planned.cells[:-1]:
+    for cell in planned.cells:
         finish(cell, scores)
     print(f"Each cell has {len(totals):,} results and the scores of {len(scores['items']):,} answers.")
-    timed("199 cells, from nothing", lambda: publishing.publish(planned))
-    finish(planned.cells[-1], scores)
-    timed("One more", lambda: publishing.publish_cells(planned, planned.cells[-1:]))
-    timed("None more", lambda: publishing.publish_cells(planned, planned.cells[-1:]))
-    timed("As `capo report` writes them", lambda: publishing.publish(planned))
+    timed("All tables", lambda: publishing.publish(planned))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Writes the files in `0.1.0/`, which say what that release (commit 832f63a) did. All their data is synthetic.
+"""Writes the files beside it, which say what that release (commit 832f63a) did. All their data is synthetic.
 
 Run it with the Python of an install of that commit, from a folder outside any checkout. Its imports are that
-release's, and must not follow later moves. Never run it on later code: the pins would then hold nothing.
+release's, and must not follow later moves. Never run it on later code: the folders would then hold nothing.
 """
 
 import contextlib
@@ -13,21 +13,14 @@ import sys
 import tarfile
 import tempfile
 
-import interface
 import numpy as np
 import safetensors.numpy
 import transformers
-from capo_jax.cli.arguments import _parser
-from capo_jax.study.config import DEFAULTS, make_config, read_config_file
-from capo_jax.study.experiment import Experiment
-from capo_jax.study.methods import METHODS
-from capo_jax.study.stages import VERSIONS
-from capo_jax.study.workdir import Workdir
 
 import capo_jax
 from capo_jax.data import demo
 
-PINS = pathlib.Path(__file__).resolve().parent / "0.1.0"
+PINS = pathlib.Path(__file__).resolve().parent
 
 SMALL = {
     "data.annotators": ["Ann1", "Ann2"],
@@ -70,27 +63,6 @@ GENERATED = {
     "run": [(0, "sft", "Ann1"), (0, "capo", "Ann2"), (0, "capo", "Ann1=0.7,Ann2=0.3")],
     "sweep": [(1, "capo", "Ann1"), (2, "capo", "Ann1")],
 }
-# Every method: once at the defaults, and once with the settings that stages read only when they are turned on.
-EVERY_METHOD = [
-    {},
-    {
-        "data.folds": 5,
-        "data.fold": 1,
-        "data.train_fraction": 0.5,
-        "model.name": "gpt-neo-nano",
-        "model.dtype": "bfloat16",
-        "lora.rank": 0,
-        "capo.contrast": "near",
-        "sft_continued.learning_rate": 2e-3,
-        "few_shot.selection": "nearest",
-        "encoder.learning_rate": 2e-5,
-        "prefix_bridge.joint": True,
-        "edo.sign": "keep",
-        "edo.coefficient": 0.1,
-        "eval.splits": ["dev", "test"],
-        "eval.encoder": "bert",
-    },
-]
 CONFIG_FILE = """import capo_jax
 
 def get_config():
@@ -161,37 +133,11 @@ def archive(name: str) -> None:
         file.add(name, filter=kept)
 
 
-def stage_keys() -> dict:
-    files = {name: read_config_file(name) for name in ("smoke", "smoke_sweep", "quickstart")}
-    grids = {name: [file.settings | cell for cell in file.cells] for name, file in files.items()}
-    every = SMALL | {"methods": list(METHODS), "encoder.name": "bert", "edo.members": 2}
-    grids["every_method"] = [every | cell for cell in EVERY_METHOD]
-    cells = {
-        f"{name}-{cell.index}": {
-            "id": cell.id,
-            "settings": cell.settings,
-            "keys": sorted(stage.key for stage in Experiment(make_config(cell.settings)).stages()),
-        }
-        for name, grid in grids.items()
-        for cell in Workdir.plan("unused", name, grid).cells
-    }
-    return {"versions": VERSIONS, "cells": cells}
-
-
-def offered() -> dict:
-    functions = [name for name in capo_jax.__all__ if name != "CapoError"]
-    return {
-        "functions": {name: interface.parameters(getattr(capo_jax, name)) for name in functions},
-        "commands": interface.commands(_parser()),
-        "keys": DEFAULTS,
-    }
-
-
 def main() -> None:
     PINS.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_bert(pathlib.Path("bert"))
-        pins = {"stages": stage_keys(), "interface": offered(), "workdirs": {n: write_workdir(n) for n in WORKDIRS}}
+        pins = {"workdirs": {n: write_workdir(n) for n in WORKDIRS}}
         for name in ("bert", *WORKDIRS):
             archive(name)
     for name, content in pins.items():

@@ -1,0 +1,63 @@
+"""Models as the fields of steps: what a step starts from, scores with, or decodes."""
+
+import dataclasses
+from typing import Protocol
+
+from capo_jax.methods.backbone import LanguageModel
+from capo_jax.models.axes import Tree
+from capo_jax.steps.step import Value
+from capo_jax.steps.store import Context
+from capo_jax.training.inference import Runner
+
+
+class Speaker(Protocol):
+    """A model that can answer."""
+
+    @property
+    def model(self) -> LanguageModel: ...
+
+    def runner(self, context: Context) -> Runner: ...
+
+
+class Adapter(Speaker, Protocol):
+    """One that has trainable weights, so that training can go on from it."""
+
+    @property
+    def embeddings(self) -> int:
+        """How many annotators it has one of."""
+
+    def weights(self, context: Context) -> Tree: ...
+
+
+class Untrained(Value):
+    model: LanguageModel
+
+    def runner(self, context: Context) -> Runner:
+        return self.model.on(context).runner({})
+
+
+class Fresh(Untrained):
+    """LoRA factors that are drawn from `seed`, or the whole pretrained model."""
+
+    seed: int
+
+    @property
+    def embeddings(self) -> int:
+        return 0
+
+    def weights(self, context: Context) -> Tree:
+        return self.model.on(context).initial_adapter(self.seed)
+
+
+class Tempered(Value):
+    """Another model, with its logits divided by `temperature` wherever they are used."""
+
+    speaker: Speaker
+    temperature: float
+
+    @property
+    def model(self) -> LanguageModel:
+        return self.speaker.model
+
+    def runner(self, context: Context) -> Runner:
+        return dataclasses.replace(self.speaker.runner(context), temperature=self.temperature)

@@ -1,1 +1,0 @@
-"""The rival models of disagreement: label models, their ensembles, and explainers."""
