@@ -87,7 +87,7 @@ def test_curves_over_temperatures_get_a_table_that_a_merge_carries(lab):
     lab.sweep()
     assert not (lab.work / "temperatures.csv").exists()
     path = (
-        lab.work / json.loads((lab.work / "cells" / status(lab.work)[1]["id"] / "cell.json").read_text())["scores"][0]
+        lab.work / json.loads((lab.work / "cells" / status(lab.work)[1]["id"] / "cell.json").read_text())["scores"][1]
     )
     point = {"method": "sft", "annotator": "=A", "split": "dev", "item": "007", "temperature": 0.5}
     point |= {"attribution": 0.75, "nll": 1.5, "tokens": 9}
