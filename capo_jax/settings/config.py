@@ -7,7 +7,7 @@ import os
 import pathlib
 import runpy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
@@ -87,7 +87,7 @@ DEFAULTS: Settings = {
     "batch.rows": 1,
     "batch.row_length": 512,
     "batch.microbatches": 0,
-    "batch.adapters": 8,
+    "batch.adapters": 0,
     "mesh.data": 0,
     "mesh.fsdp": 0,
     "mesh.tensor": 1,
@@ -156,32 +156,14 @@ def result_settings(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key in also or not key.startswith(_EXECUTION)}
 
 
-class Reads:
-    """The config keys that a stage reads. Called with a config, it gives their part of the stage's inputs.
-
-    `keys` count only away from their defaults, so that adding one renames no stage. `first` are those that format
-    version 1 hashes always, under the names and in the lists and sections that it gave them.
-    """
-
-    def __init__(self, *keys: str, **first: Any) -> None:
-        self.keys, self.first = keys, first
-
-    def __call__(self, config: ConfigDict) -> Settings:
-        def values(part: Any) -> Any:
-            if isinstance(part, dict):
-                return {name: values(each) for name, each in part.items()}
-            return list(map(values, part)) if isinstance(part, list) else config[part]
-
-        return values(self.first) | {key: config[key] for key in self.keys if config[key] != DEFAULTS[key]}
-
-
-def section(name: str, *keys: str) -> dict[str, str]:
-    return {key: f"{name}.{key}" for key in keys}
-
-
 def shown(value: Any) -> str:
     """A value as an override would give it."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def parse_overrides(overrides: Iterable[str]) -> Settings:
+    """Each is "key=text". The last for a key wins."""
+    return {key: parse_override(key, text) for key, _, text in (each.partition("=") for each in overrides)}
 
 
 def parse_override(key: str, text: str) -> Any:
@@ -238,7 +220,7 @@ class ConfigFile:
 
 def shipped_configs() -> dict[str, pathlib.Path]:
     folder = pathlib.Path(str(importlib.resources.files("capo_jax.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem not in ("__init__", "presets")}
+    return {path.stem: path for path in sorted(folder.glob("*/*.py")) if path.stem != "__init__"}
 
 
 def read_config_file(name: str) -> ConfigFile:
