@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from capo_jax import seeds, storage
 from capo_jax.console import log
+from capo_jax.data import given
 from capo_jax.data.builders import NAMES, load_corpus
 from capo_jax.data.corpus import Annotation, Corpus, Item, annotators_of, text_key
 from capo_jax.data.files import reading
@@ -105,9 +106,8 @@ def _first_reading(source: str, options: Sequence[ReadOptions], task: Task, anno
 def _of_files(source: str, options: ReadOptions, task: Task, annotator: str) -> Corpus:
     inputs = options.input_columns or tuple(task.input_names)
     own = dataclasses.replace(options.for_files(), labels=task.labels, input_columns=inputs)
-    files = reading.find_files(source, own)
+    files = reading.find_files(given.place(source), own)
     collection = reading.collect([file._replace(author=file.author or annotator) for file in files], own, task)
-    collection.named_after_files = False  # One person's file needs no column of annotators.
     corpus = collection.corpus(source)
     for warning in corpus.notes["warnings"]:
         log.warning("%s", warning)

@@ -18,7 +18,7 @@ import tensorflow_datasets as tfds
 from etils import epath
 
 from capo_jax import storage
-from capo_jax.data import demo, public
+from capo_jax.data import demo, given, public
 from capo_jax.data.corpus import SPLITS, Annotation, Corpus, Item
 from capo_jax.data.files import reading
 from capo_jax.data.files.options import ReadOptions
@@ -38,7 +38,7 @@ class CapoAnnotations(tfds.core.GeneratorBasedBuilder, skip_registration=True): 
 
     def __init__(self, source: str, options: ReadOptions, needs_contrasts: bool) -> None:
         self._source, self._options, self._needs_contrasts = source, options, needs_contrasts
-        self._files = [] if source in NAMES else reading.find_files(source, options)
+        self._files = [] if source in NAMES else reading.find_files(given.place(source), options)
         contents = [(str(path), *about, _file_hash(path)) for path, *about in self._files]
         key = storage.digest([contents, dataclasses.asdict(options), needs_contrasts]) if contents else source
         self.folder = storage.cache_folder("tfds") / key
@@ -96,8 +96,8 @@ def load_corpus(source: str, options: ReadOptions | None = None, needs_contrasts
     With `needs_contrasts`, a file in which no item has two annotators is taken to be misread.
     """
     options = options or ReadOptions()
-    if source in NAMES and (given := [k for k, v in vars(options.for_files()).items() if v != vars(ReadOptions())[k]]):
-        raise CapoError(f"data.{given[0]} is for reading files, and {source} is a named data set.")
+    if source in NAMES and (keys := [k for k, v in vars(options.for_files()).items() if v != vars(ReadOptions())[k]]):
+        raise CapoError(f"data.{keys[0]} is for reading files, and {source} is a named data set.")
     if source not in NAMES and not ({"/", "."} & set(source) or (source and os.path.exists(source))):
         raise CapoError(f"There is no file or folder {source!r}. {unknown('data set', source, NAMES)}")
     tfds.disable_progress_bar()
@@ -126,7 +126,8 @@ def _prepared(new_builder: Callable[[], CapoAnnotations]) -> Corpus:
 def _holds_annotations(path: str) -> bool:
     """A work directory is often named after its data set, and holds none."""
     files = [name for _, _, names in itertools.islice(os.walk(path), 4) for name in names]
-    return os.path.isfile(path) or ("sweep.json" not in files and any(n.endswith(reading.SUFFIXES) for n in files))
+    is_workdir = any(os.path.exists(f"{path}/{name}") for name in ("sweep.json", "cells"))
+    return os.path.isfile(path) or (not is_workdir and any(name.endswith(reading.SUFFIXES) for name in files))
 
 
 @contextlib.contextmanager

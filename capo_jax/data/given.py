@@ -1,24 +1,61 @@
-"""Annotations that a program hands over in place of a file. They become JSON Lines, named by their content."""
+"""Annotations that a program hands over in place of a file. They become JSON Lines, named by their content.
 
+The name is the source, and is the same on every machine. The file lies in the cache, and in each work directory that
+ran on it.
+"""
+
+import contextlib
 import datetime
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from etils import epath
 
 from capo_jax import storage
 from capo_jax.errors import CapoError
 
+_NAME = re.compile(r"given-[0-9a-f]{16}\.jsonl")
 
-def stored(value: Any) -> str:
-    """The path of a file that holds `value`, and reads as any file does."""
-    content = "".join(json.dumps(record, default=_plain) + "\n" for record in records(value)).encode()
-    if not content:
+
+def source_of(value: Any) -> str:
+    """A path or a data set's name stays as it is."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if not (content := "".join(json.dumps(record, default=_plain) + "\n" for record in records(value))):
         raise CapoError(f"The {type(value).__name__} that was given holds no annotation.")
-    path = storage.cache_folder("given") / f"given-{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
-    if not path.exists():
-        storage.write_bytes(path, content)
-    return str(path)
+    return _cached(content.encode())
+
+
+def place(source: str) -> str:
+    """Where any source is read from."""
+    is_given = _NAME.fullmatch(source) and not os.path.exists(source)
+    return str(storage.cache_folder("given") / source) if is_given else source
+
+
+def keep(sources: Iterable[str], folder: epath.Path) -> None:
+    """Copies those that were given into `folder`."""
+    for name in filter(_NAME.fullmatch, sources):
+        if not (folder / name).exists() and os.path.exists(place(name)):
+            storage.write_bytes(folder / name, storage.read_bytes(place(name)))
+
+
+def recall(sources: Iterable[str], folder: epath.Path) -> None:
+    """Puts back what the cache has lost, or never had on this machine."""
+    for name in filter(_NAME.fullmatch, sources):
+        with contextlib.suppress(CapoError):  # Whatever needs the data says that it is missing.
+            if not os.path.exists(place(name)):
+                _cached(storage.read_bytes(folder / name))
+
+
+def _cached(content: bytes) -> str:
+    name = f"given-{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
+    if not os.path.exists(place(name)):
+        storage.write_bytes(place(name), content)
+    return name
 
 
 def records(value: Any) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import importlib.resources
-import os
 import pathlib
 import runpy
 import traceback
@@ -193,7 +192,7 @@ def _typed(key: str, value: Any) -> Any:
     if value is None:
         return default
     if key in _SOURCES:
-        return os.fspath(value) if isinstance(value, str | os.PathLike) else given.stored(value)
+        return given.source_of(value)
     if key in _NUMBER_LISTS:
         try:
             return tuple(map(float, value if isinstance(value, list | tuple) else [value]))

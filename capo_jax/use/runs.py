@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 from etils import epath
 
+from capo_jax.data import given
 from capo_jax.report.comparisons import compare
-from capo_jax.use import requests
+from capo_jax.use import adapting, requests
 from capo_jax.use.trained import TrainedCell
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
@@ -34,15 +35,29 @@ class Run:
 
     def generate(
         self,
-        items: Iterable[Mapping[str, Any]],
+        items: Iterable[Mapping[str, Any]] | pd.DataFrame,
         annotator: str,
         method: str = "capo",
         temperature: float = 0.0,
         seed: int = 0,
     ) -> list[dict[str, Any]]:
         """For each item's inputs, what `capo generate` prints."""
+        items = given.records(items) if isinstance(items, pd.DataFrame) else items
         lines = {f"items[{index}]": item for index, item in enumerate(items)}
         return requests.generate(self._trained, lines, annotator, method, temperature, seed)
+
+    def adapt(
+        self,
+        annotations: Any,
+        annotator: str,
+        workdir: epath.PathLike,
+        method: str = "",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "Run":
+        """As `capo adapt`, on anything that `data.source` takes. Returns the new run."""
+        source = given.source_of(annotations)
+        _, cell = adapting.adapt(self._trained, annotator, source, workdir, method, overrides or {})
+        return Run(workdir, cell.number)
 
     def score(
         self, prompt: str | Mapping[str, Any], responses: Sequence[str], annotator: str, method: str = "capo"

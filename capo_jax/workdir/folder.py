@@ -13,6 +13,7 @@ from etils import epath
 
 from capo_jax import storage
 from capo_jax.console import listed, warn_once
+from capo_jax.data import given
 from capo_jax.errors import CapoError, Damaged, RunError
 from capo_jax.settings.config import DEFAULTS, Settings, flatten, make_config, result_settings
 from capo_jax.steps.leases import Lease
@@ -23,6 +24,7 @@ from capo_jax.workdir.fingerprints import Fingerprints, at_odds
 
 LIST_FILE = "cells/list.json"
 PUBLISHED_LIST = "sweep.json"  # The list as it was when the tables were written.
+GIVEN_FOLDER = "given"  # Annotations that came from a program, and so are in no file of the user's.
 
 _OPTIONAL = {"fingerprints": None, "commit": None, "turn": 0}
 _POLL_SECONDS = 0.2
@@ -197,6 +199,7 @@ class Workdir:
     def write(self, lock: Lease) -> None:
         if lock.lost:
             raise RunError(f"Another worker took over {self.root} while this one was silent. Run the command again.")
+        given.keep(_sources(self.cells), self.root / GIVEN_FOLDER)
         storage.write_text(self.root / LIST_FILE, self.as_json())
 
     @property
@@ -240,9 +243,14 @@ def _parsed(root: epath.Path, stored: Record, name: str) -> Workdir:
     try:
         stored = migration.listing(root, stored)
         cells = [_listed_cell(root, entry) for entry in stored["cells"]]
+        given.recall(_sources(cells), root / GIVEN_FOLDER)
         return Workdir(root, stored["name"], is_run=stored["is_run"], rows=stored.get("rows", {})).having(cells)
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{root / name} is damaged: {error!r} in one of its cells.") from error
+
+
+def _sources(cells: Iterable[Cell]) -> set[str]:
+    return {cell.settings[key] for cell in cells for key in fingerprints.SOURCE_KEYS}
 
 
 def _listed_cell(root: epath.Path, entry: Record) -> Cell:

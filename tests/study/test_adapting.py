@@ -264,7 +264,7 @@ def test_the_first_runs_settings_give_way_and_hide_no_fault(tmp_path):
 def test_several_peoples_rows_are_not_taken_for_one_persons(tmp_path):
     table = pd.DataFrame(rows_by("Ann4", FRESH[:5]) + rows_by("Ann1", FRESH[5:9]))
     table.rename(columns={"annotator": "Who"}).to_csv(tmp_path / "all.csv", index=False)
-    with pytest.raises(CapoError, match=r"'Who' names Ann4 among others.*annotator_column=Who"):
+    with pytest.raises(CapoError, match=r"(?s)no annotator column.*\n  --config.data.annotator_column=Who"):
         read(tmp_path / "all.csv")
 
 

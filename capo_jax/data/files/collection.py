@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 from capo_jax import storage
+from capo_jax.console import listed
 from capo_jax.data.corpus import SPLITS, Annotation, Corpus, Item, text_key
-from capo_jax.data.files.labels import infer_labels
-from capo_jax.data.files.names import composed, person_key, plain, spaced
+from capo_jax.data.files.labels import LabelSet, infer_labels
+from capo_jax.data.files.names import person_key, plain, spaced
 from capo_jax.data.files.options import BY_FILE, BY_INPUTS, ReadOptions
 from capo_jax.data.files.refusals import Unclear, with_command
 from capo_jax.data.files.roles.cells import is_structure
@@ -19,7 +20,6 @@ from capo_jax.errors import CapoError
 Place = Callable[[], str]  # Put into words only when there is something to say.
 
 _PLACES_SHOWN = 3
-_COLUMNS_SHOWN = 12
 _CHARACTERS_SHOWN = 30  # On each side of where two texts part.
 
 
@@ -38,7 +38,6 @@ class Collection:
         input_names: By column, its name in the prompt.
         left_out: Columns that could have been inputs, with the reason why they are not.
         textless: The files whose annotations came without their items' text.
-        named_after_files: Whether files were taken for annotators, with no tool or setting to say so.
         traits: By annotator.
         task: Set by a reader that knows it. Otherwise it is inferred.
         corrected_task: That of the model whose rejected answers are to be read too.
@@ -51,13 +50,11 @@ class Collection:
         self.input_names: dict[str, str] = {}
         self.left_out: dict[str, str] = {}
         self.textless: list[str] = []
-        self.named_after_files = False
-        self.warnings: list[str] = []
         self.traits: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self.task: Task | None = None
         self._drafts: dict[str, dict[str, _Draft]] = {split: {} for split in (*SPLITS, "")}
         self._labels: dict[str, str] = {}  # As typed, with where each first stands.
-        self.annotators: set[str] = set()
+        self._people: dict[str, set[str]] = collections.defaultdict(set)  # Each one's spellings.
         self._ids: dict[tuple[str, ...], str] = {}
         self._first_unsplit = ""
         self._skipped: collections.Counter[str] = collections.Counter()
@@ -65,20 +62,17 @@ class Collection:
 
     def id_of(self, inputs: dict[str, str]) -> str:
         """For an item that is known by its text."""
-        key = (*inputs, *map(composed, inputs.values()))
+        key = (*inputs, *inputs.values())
         return self._ids.get(key) or self._ids.setdefault(key, storage.digest(inputs))
 
     def item(self, place: Place, split: str, item_id: str, inputs: dict[str, str]) -> list[Annotation]:
         """The item's list of annotations, for `add`. A blank input is filled in from the item's other rows."""
-        drafts = self._drafts.get(split)
-        if drafts is None:
-            if split.casefold() not in SPLIT_NAMES:
-                raise CapoError(f"{place()}: the split {split!r} is not train, dev (or validation) or test.")
-            drafts = self._drafts[SPLIT_NAMES[split.casefold()]]
+        if split and split.casefold() not in SPLIT_NAMES:
+            raise CapoError(f"{place()}: the split {split!r} is not train, dev (or validation) or test.")
+        drafts = self._drafts[split and SPLIT_NAMES[split.casefold()]]
         if not split and not self._first_unsplit:
             self._first_unsplit = place()
-        key = item_id if item_id.isascii() else plain(item_id)
-        draft = drafts.get(key)
+        draft = drafts.get(key := plain(item_id))
         if draft is None:
             draft = drafts[key] = _Draft(item_id, inputs, [])
         elif draft.inputs != inputs:
@@ -100,8 +94,8 @@ class Collection:
             return
         if annotation.label not in self._labels:
             self._labels[annotation.label] = place()
-        if (name := annotation.annotator) not in self.annotators:
-            self.annotators.add(name)
+        if (name := annotation.annotator) not in (spellings := self._people[person_key(name)]):
+            spellings.add(name)
             if "\n" in name or is_structure(name):
                 raise CapoError(f"{place()}: the name {name[:60]!r} holds JSON or a line break. Is it an annotator?")
         annotations.append(annotation)
@@ -118,10 +112,9 @@ class Collection:
     def _corpus(self, name: str, needs_contrasts: bool) -> Corpus:
         if not self._labels:
             raise CapoError(f"{name} holds no annotation. {' '.join(self._notes())}".strip())
-        found, people = infer_labels(self._labels, self.options), self._people()
-        self.warnings += found.warnings
+        found = infer_labels(self._labels, self.options)
         names = list(dict.fromkeys(key for own in self._drafts.values() for d in own.values() for key in d.inputs))
-        splits = {split: self._items(name, own, names, found.spelling, people) for split, own in self._drafts.items()}
+        splits = {split: self._items(name, split, names, found) for split in self._drafts}
         if splits[""] and any(splits[split] for split in SPLITS):
             raise CapoError(f"{self._first_unsplit}: no split, though other items have one. Give all a split, or none.")
         if not any(splits.values()):
@@ -140,25 +133,17 @@ class Collection:
             "layouts": self.layouts,
             "split": "seeded" if unsplit else "given",
             "skipped": +self._skipped,
-            "warnings": self._notes(),
+            "warnings": [*found.warnings, *self._notes()],
         }
-        spelt = {person_key(person): people.get(person, person) for person in self.annotators}
-        traits: dict[str, dict[str, str]] = {}
-        for person, own in (pair for pair in self.traits.items() if pair[1]):
-            traits.setdefault(spelt.get(person_key(person), person), {}).update(own)
-        return Corpus(name, task, splits, traits, notes)
+        return Corpus(name, task, splits, {self._spelling(person): own for person, own in self.traits.items()}, notes)
 
-    def _people(self) -> dict[str, str]:
-        """The one spelling of each name that stands in several, as in capitals or in another normal form."""
-        spellings = collections.defaultdict(list)
-        for name in self.annotators:
-            spellings[person_key(name)].append(name)
-        return {name: min(map(plain, own)) for own in spellings.values() if len(own) > 1 for name in own}
+    def _spelling(self, name: str) -> str:
+        own = self._people.get(person_key(name), {name})
+        return min(map(plain, own) if len(own) > 1 else own)
 
     def _check_labels(self, source: str, labels: tuple[str, ...]) -> None:
         """Numbers can stand for people and for labels alike."""
-        names = set(map(person_key, self.annotators))
-        named = [label for label in labels if person_key(label) in names and any(map(str.isalpha, label))]
+        named = [label for label in labels if person_key(label) in self._people and any(map(str.isalpha, label))]
         if 2 * len(named) > len(labels) and not self.options.labels:
             raise CapoError(
                 f"{source}: the labels are the annotators' names, such as {named[0]!r}. Name the columns with "
@@ -169,7 +154,7 @@ class Collection:
         """That no item has two annotators makes sense for one person's work, or if the user says so."""
         items, named = [item for own in splits.values() for item in own], self.options.annotator_column
         shared = sum(any(a.annotator != item.annotations[0].annotator for a in item.annotations) for item in items)
-        is_alone = len(set(map(person_key, self.annotators))) == 1 and not self.named_after_files
+        is_alone = len(self._people) == 1
         if 2 * shared < len(items) and not is_alone:
             texts = sum(len({text_key(item.inputs.values()) for item in own}) for own in splits.values())
             if 3 * texts <= 2 * len(items):  # As when each annotator's copy of an item has an id of its own.
@@ -180,17 +165,12 @@ class Collection:
                 f"{source}: no item has two annotators. Name the columns with data.annotator_column and "
                 f"data.input_columns. If each file is one annotator's, set data.annotator_column={BY_FILE}. "
                 f"If people did label different items, set data.item_column, to a column or to {BY_INPUTS}.",
-                **({"annotator_column": BY_FILE} if len(self.columns) > 1 == len(self.annotators) else {}),
+                **({"annotator_column": BY_FILE} if len(self.columns) > 1 == len(self._people) else {}),
             )
 
-    def _items(
-        self,
-        source: str,
-        drafts: dict[str, _Draft],
-        names: list[str],
-        labels: Mapping[str, tuple[str, ...]],
-        people: Mapping[str, str],
-    ) -> tuple[Item, ...]:
+    def _items(self, source: str, split: str, names: list[str], labels: LabelSet) -> tuple[Item, ...]:
+        drafts = self._drafts[split]
+        people = {name: self._spelling(name) for own in self._people.values() if len(own) > 1 for name in own}
         items = []
         for draft in drafts.values():
             if people:
@@ -200,7 +180,7 @@ class Collection:
                 if label == a.label and a.annotator not in people
                 else a._replace(annotator=people.get(a.annotator, a.annotator), label=label)
                 for a in draft.annotations
-                for label in labels[a.label]
+                for label in labels.spelling[a.label]
             )
             if not any(draft.inputs.values()):
                 self.skip(f"{source}, item {draft.id}".__str__, "of an item with no text", len(draft.annotations))
@@ -217,13 +197,9 @@ class Collection:
             for reason, count in (+self._skipped).items()
         ]
         if self.left_out and not self.options.input_columns:
-            shown = [f"{name!r} ({reason})" for name, reason in self.left_out.items()]
-            more = " and more" * (len(shown) > _COLUMNS_SHOWN)
-            notes.append(
-                f"Left out of the prompt: {', '.join(shown[:_COLUMNS_SHOWN])}{more}. "
-                "data.input_columns chooses the inputs."
-            )
-        return [*self.warnings, *notes]
+            shown = listed([f"{name!r} ({reason})" for name, reason in self.left_out.items()])
+            notes.append(f"Left out of the prompt: {shown}. data.input_columns chooses the inputs.")
+        return notes
 
 
 def _check_spellings(source: str, draft: _Draft, people: Mapping[str, str]) -> None:

@@ -8,8 +8,7 @@ from capo_jax.data.files import names
 from capo_jax.data.files.collection import Collection, Place
 from capo_jax.data.files.corrections import Corrections
 from capo_jax.data.files.formats.tables import Table
-from capo_jax.data.files.options import BY_FILE, ReadOptions
-from capo_jax.data.files.refusals import Unclear
+from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.files.roles import columns
 from capo_jax.data.files.roles.inputs import ANSWER, CATEGORY, INPUT, TEXT, TRAIT
 from capo_jax.errors import CapoError
@@ -26,9 +25,7 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
         into.skip(lambda: table.name, "with no label", len(table.numbers))  # As by a member who did no work.
         return
     corrections = Corrections(into, table)
-    roles, blank = columns.find_roles(table, into.options, author), [""] * len(table.numbers)
-    if into.corrected_task and roles.single.get("annotator") == BY_FILE:
-        _check_one_author(table, roles, author)
+    roles, blank = columns.Roles(table, into.options, author), [""] * len(table.numbers)
     inputs = _record_roles(into, table, roles)
     cells = {role: table.columns.get(roles.single.get(role, ""), blank) for role in (*names.USUAL_NAMES, "status")}
     wide = {name: [table.columns.get(own.get(role, ""), blank) for role in _ANSWER] for name, own in roles.wide.items()}
@@ -62,16 +59,9 @@ def add_table(into: Collection, table: Table, split: str, author: str = "") -> N
     _add_traits(into, cells["annotator"], {name: table.columns[name] for name in roles.of_kind(TRAIT)})
 
 
-def _check_one_author(table: Table, roles: columns.Roles, author: str) -> None:
-    """All rows are about to be taken as the author's."""
-    for name in table.columns.keys() - {*roles.single.values(), *roles.of_kind(INPUT)}:
-        if {author.casefold()} < {cell.casefold() for cell in table.columns[name] if cell}:
-            raise Unclear(f"{table.name}: the column {name!r} names {author} among others.", annotator_column=name)
-
-
 def add_items(into: Collection, table: Table, split: str) -> None:
     """From a table with a row for each item, for annotations that come without their text."""
-    roles = columns.find_roles(table, ReadOptions(input_columns=into.options.input_columns), are_items=True)
+    roles = columns.Roles(table, ReadOptions(input_columns=into.options.input_columns), are_items=True)
     inputs = _record_roles(into, table, roles)
     for row, item_id in enumerate(table.columns[roles.single["item"]]):
         into.item(functools.partial(table.place, row), split, item_id, {n: own[row] for n, own in inputs.items()})
@@ -82,13 +72,9 @@ def _record_roles(into: Collection, table: Table, roles: columns.Roles) -> dict[
     if not roles.of_kind(INPUT):
         into.textless.append(table.name)
     described = roles.described()
-    marks = {name: f"one label of {question}" for name, question in roles.marks.items()}
-    into.columns[table.name] = {name: described[name] for name in table.columns} | marks
+    into.columns[table.name] = {name: described[name] for name in table.columns}
     into.layouts |= {table.name: table.layout} if table.layout else {}
     into.left_out |= {name: kind for name, kind in roles.others.items() if kind in (ANSWER, CATEGORY, TEXT)}
-    is_guess = not (table.layout or into.options.annotator_column)
-    if is_guess and roles.single.get("annotator") == BY_FILE:
-        into.named_after_files = True
     return {_input_name(into, name): table.columns[name] for name in roles.of_kind(INPUT)}
 
 

@@ -24,6 +24,7 @@ USUAL_NAMES = {
 }
 PERSON = r"(?:annotator|ann|rater|worker|coder)"
 
+_RANKS = {role: {n: i for i, group in enumerate(own) for n in group.split()} for role, own in USUAL_NAMES.items()}
 _INPUT = re.compile(
     r"(text|sentence|question|premise|hypothesis|context|statement|review|post|reply|tweet|passage|prompt)_?\d?"
 )
@@ -31,7 +32,7 @@ _ABOUT_PERSON = re.compile(rf"({PERSON}|user|judge|participant|who)(_.*)?")
 _BESIDE_THE_POINT = {"confidence", "certainty", "difficulty", "feedback", "time", "seconds", "duration", "id", "submit"}
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**16)
 def normal(name: str) -> str:
     return re.sub(r"[\W_]+", "_", composed(name).casefold()).strip("_")
 
@@ -46,6 +47,7 @@ def plain(name: str) -> str:
     return unicodedata.normalize("NFKC", name)
 
 
+@functools.lru_cache(maxsize=2**16)
 def person_key(name: str) -> str:
     """The same for "Kim" and "KIM", and for "7" and the "7.0" that a spreadsheet makes of it."""
     return re.sub(r"\.0*$", "", " ".join(plain(name).casefold().split()))
@@ -62,8 +64,9 @@ def words(name: str) -> list[str]:
 
 def usual(header: Iterable[str], role: str) -> list[str]:
     """The columns in the first of the role's groups of names that `header` has."""
-    groups = ([name for name in header if normal(name) in group.split()] for group in USUAL_NAMES[role])
-    return next(filter(None, groups), [])
+    found = [name for name in header if normal(name) in _RANKS[role]]
+    best = min((_RANKS[role][normal(name)] for name in found), default=0)
+    return [name for name in found if _RANKS[role][normal(name)] == best]
 
 
 def without_prefix(name: str) -> str:

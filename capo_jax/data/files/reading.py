@@ -75,14 +75,16 @@ def collect(files: Sequence[File], options: ReadOptions, corrected_task: Task | 
 
 
 def _collected(files: Sequence[File], into: Collection) -> Collection:
-    options = into.options
-    unlabelled = []
+    options, unlabelled = into.options, []
     for file in files:
-        found = _read(into, file)
+        found = _read(file, options)
         if options.label_column and any(t.layout and not _has_label(t, options.label_column) for t in found):
-            found = _read(into, file, tools=False)  # The settings name the file's own fields.
+            found = _read(file, options, tools=False)  # The settings name the file's own fields.
         usable = [table for table in found if table.layout or columns.holds_annotations(list(table.columns), options)]
         for table in found:
+            if table.layout == varierr.LAYOUT.name:
+                table.roles |= {"status": "validity"} if options.validated_only else {}
+                into.task = None if options.input_columns or options.label_column else varierr.TASK
             is_beside = bool(usable) and all(table is not each for each in usable)
             if file.is_metadata or (is_beside and _METADATA.fullmatch(names.normal(table.hint))):
                 entries.add_metadata(into, table)
@@ -104,7 +106,7 @@ def _collected(files: Sequence[File], into: Collection) -> Collection:
             entries.add_items(into, table, file.split)
         else:
             entries.add_table(into, table, file.split, file.author)
-    if options.validated_only and into.task is not varierr.TASK:
+    if options.validated_only and varierr.LAYOUT.name not in into.layouts.values():
         raise CapoError("data.validated_only needs the validity judgements of the original varierr.json.")
     return into
 
@@ -114,28 +116,26 @@ def _has_label(table: Table, name: str) -> bool:
     return bool(names.find(table.columns, name)) or any(column.startswith(name) for column in table.answers)
 
 
-def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
-    """A file's tables. A published data set's own format goes straight `into` the collection, and gives none."""
-
+def _read(file: File, options: ReadOptions, tools: bool = True) -> list[Table]:
     def is_header(cells: Sequence[str]) -> int:
         if file.is_metadata:
             return bool(entries.trait_key(list(cells)))
         if layout_of(dict.fromkeys(map(str.strip, cells), "")):
             return len(cells) + 1
-        known = {name for role in names.USUAL_NAMES for name in into.options.columns(cells, role)}
-        known |= {*filter(names.is_usual_input, cells), *(names.find(cells, n) for n in into.options.input_columns)}
-        count = len(known - {""}) + len(wide.labelled(cells, into.options.label_column))
+        known = {name for role in names.USUAL_NAMES for name in options.columns(cells, role)}
+        known |= {*filter(names.is_usual_input, cells), *(names.find(cells, n) for n in options.input_columns)}
+        count = len(known - {""}) + len(wide.labelled(cells, options.label_column))
         return count if count > 1 else 0  # A row of data can hold one such word, as Ann1 is.
 
     def of_records(name: str, numbered: records.Numbered, unit: str) -> Table:
         first = list(itertools.islice(numbered := iter(numbered), 1))
         layout = layout_of(first[0][1]) if first and tools else None
         numbered = itertools.chain(first, numbered)
-        return layout.table(name, numbered, unit) if layout else records.table_of(name, numbered, unit, into.options)
+        return layout.table(name, numbered, unit) if layout else records.table_of(name, numbered, unit, options)
 
     def of_sheet(sheet: Table) -> Table:
         if not (tools and sheet.numbers and (layout := layout_of(dict.fromkeys(sheet.columns, "")))):
-            return qualtrics.without_headers(sheet, into.options)
+            return qualtrics.without_headers(sheet, options)
         table = layout.table(sheet.name, sheet.records(), sheet.unit)
         return dataclasses.replace(table, hint=sheet.hint, empty_rows=sheet.empty_rows)
 
@@ -144,26 +144,18 @@ def _read(into: Collection, file: File, tools: bool = True) -> list[Table]:
         return [records.read_parquet(path, of_records)]
     if suffix == ".xlsx":
         return list(map(of_sheet, sheets.read_workbook(path, is_header)))
-    content = text.read_text(path, into.options.encoding)
+    content = text.read_text(path, options.encoding)
     if "json" not in suffix:
         return [of_sheet(sheets.read_delimited(content, path, is_header))]
 
     if not content.strip():
         raise CapoError(f"{path} is empty.")
     if text.is_json_lines(content) or (suffix != ".json" and not re.match(r"\s*\[", content)):
-        lines = records.json_lines(content, path)
-        first = next(lines, (1, None))
-        numbered = itertools.chain([first], lines)
-        if not varierr.is_original(first[1]):
-            return [of_records(str(path), numbered, "line")]
-        varierr.add_records(into, numbered, str(path), file.split)
-        return []
+        return [of_records(str(path), records.json_lines(content, path), "line")]
     value = text.parse_json(content, path)
     del content
-    if varierr.is_original(value):
-        varierr.add_records(into, [(1, value)], str(path), file.split)
-    elif lewidi.is_lewidi(value) and not any(map(into.options.column, names.USUAL_NAMES)):
-        lewidi.add_entries(into, value, str(path), file.split)
-    else:
-        return records.tables_of_json([value] if layout_of(value) else value, path, of_records)
-    return []
+    if tools and isinstance(value, dict) and lewidi.LAYOUT.recognises(next(iter(value.values()), None)):
+        given = {"split": file.split} if file.split else {}
+        entries_by_id = (each | {"id": key} | given if isinstance(each, dict) else each for key, each in value.items())
+        return [lewidi.LAYOUT.table(str(path), enumerate(entries_by_id, start=1), "record")]
+    return records.tables_of_json([value] if layout_of(value) else value, path, of_records)

@@ -5,7 +5,6 @@ import re
 
 from capo_jax import seeds
 from capo_jax.data.corpus import SPLITS, Item, text_key
-from capo_jax.data.files.names import composed
 
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["dev", "development", "val", "valid", "validation"], "dev")
@@ -26,7 +25,7 @@ def without_split(name: str) -> str:
 
 def seeded_split(items: tuple[Item, ...], seed: int) -> dict[str, tuple[Item, ...]]:
     """A tenth each for test and dev, whatever the order of rows. Items that share their main text stay together."""
-    main = max(items[0].inputs, key=lambda name: (sum(len(composed(item.inputs[name])) for item in items), name))
+    main = max(items[0].inputs, key=lambda name: (sum(len(item.inputs[name]) for item in items), name))
     keys = [text_key([item.inputs[main]]) for item in items]
     if len(set(keys)) < min(len(items) / 2, 1 / _HELD_OUT_SHARE):  # A few passages, each with many questions.
         keys = [text_key(item.inputs.values()) for item in items]

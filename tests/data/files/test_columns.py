@@ -124,7 +124,7 @@ TOP = "id,text,annotator,label,split\n"
         pytest.param("a.csv", "a," * 100_000, {}, "more than 20,000 columns", id="wide"),
         ("a.json", '{"1": {}, "1": {}}', {}, "the key '1' twice"),
         ("a.json", "[1]", {}, "record 1: expected an object"),
-        ("a.json", '{"5": {"text": "t", "annotators": "A", "annotations": "0,1"}}', {}, "item 5: 1 annotators but 2"),
+        ("a.json", '{"5": {"text": "t", "annotators": "A", "annotations": "0,1"}}', {}, "record 1: 1 annotators but 2"),
         ("a.xlsx", "not a workbook", {}, "not a whole xlsx"),
         ("a.parquet", "not Parquet", {}, "not a whole Parquet"),
         ("a.xls", "old", {}, "cannot read this kind of file"),

@@ -95,6 +95,8 @@ def test_an_items_gold_label_does_not_replace_its_annotations(tmp_path):
 def test_a_long_table_is_not_taken_for_a_wide_one(header, tmp_path):
     path = write(tmp_path / "a.csv", header, [[who, text, label] for text, who, label, _ in STUDY])
     assert found_in(corpus(path, **pasted(path))) == [(*row[:3], "") for row in STUDY]
+    with pytest.raises(CapoError, match="no annotator column"):
+        corpus(write(path, header[1:], [[text, "calm"] for text in TEXTS]))
 
 
 @pytest.mark.parametrize(
@@ -160,6 +162,12 @@ def test_files_that_all_say_annotator_1_get_the_setting_that_parts_them(tmp_path
         write(tmp_path / f"{person}.csv", LONG, [[text, 1, *rest] for text, who, *rest in STUDY if who == person])
     assert pasted(tmp_path) == {"annotator_column": "file"}
     assert found_in(corpus(tmp_path, annotator_column="file")) == STUDY
+
+
+def test_in_one_persons_file_a_second_text_is_first_asked_about_as_the_explanation(tmp_path):
+    for person in PEOPLE:
+        write(tmp_path / f"{person}.csv", ["text", "label", "why"], [[t, *a] for t, who, *a in STUDY if who == person])
+    assert found_in(corpus(tmp_path, **pasted(tmp_path))) == STUDY
 
 
 def test_ids_that_each_annotator_numbers_afresh(tmp_path):

@@ -83,7 +83,9 @@ def _numbered(reader: Iterable[list[str]], path: epath.PathLike, first: int) -> 
 
 def _rank(cells: Sequence[str], is_header: IsHeader) -> tuple[int, int]:
     """The first row that names most columns is the header. Failing that, the first with several cells."""
-    return len(cells) <= text.MAX_COLUMNS and is_header(cells), min(3, sum(bool(cell.strip()) for cell in cells))
+    return len(cells) <= text.MAX_COLUMNS and is_header(list(dict.fromkeys(cells))), min(
+        3, sum(bool(cell.strip()) for cell in cells)
+    )
 
 
 def read_workbook(path: epath.Path, is_header: IsHeader) -> list[Table]:

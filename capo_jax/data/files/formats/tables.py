@@ -6,10 +6,11 @@ import dataclasses
 import datetime
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from capo_jax.data.files.formats.text import MAX_COLUMNS, MAX_FIELD_CHARACTERS
+from capo_jax.data.files.formats.text import MAX_COLUMNS, MAX_FIELD_CHARACTERS, as_cell
 from capo_jax.data.files.names import composed, spaced
 from capo_jax.errors import CapoError
 
@@ -72,7 +73,7 @@ class Table:
                 cells = [*cells[:width], *[""] * (width - len(cells))]
             for column, cell in zip(columns, cells, strict=True):
                 if (text := cleaned.get(cell)) is None:
-                    text = cleaned[cell] = composed(clean(cell, name, unit, number))
+                    text = cleaned[cell] = _clean(cell, name, unit, number)
                 column.append(text)
             numbers.append(number)
         titled = [(title, column) for title, column in zip(names, columns, strict=True) if title]
@@ -97,15 +98,12 @@ class Table:
         return f"{self.name}, {self.unit} {self.numbers[row]}"
 
 
-def clean(cell: str, name: str, unit: str, number: int | str) -> str:
+def _clean(cell: str, name: str, unit: str, number: int) -> str:
     if len(cell) > MAX_FIELD_CHARACTERS:
         raise too_long(f"{name}, {unit} {number}")
-    if not cell.isascii():
-        try:
-            cell.encode()
-        except UnicodeEncodeError as error:
-            raise CapoError(f"{name}, {unit} {number}: half of a surrogate pair, which is not text.") from error
-    return cell.strip().replace("\r\n", "\n")
+    if not cell.isascii() and re.search(r"[\ud800-\udfff]", cell):
+        raise CapoError(f"{name}, {unit} {number}: half of a surrogate pair, which is not text.")
+    return composed(cell.strip().replace("\r\n", "\n"))
 
 
 def check_width(name: str, columns: int) -> None:
@@ -115,6 +113,13 @@ def check_width(name: str, columns: int) -> None:
 
 def too_long(place: str) -> CapoError:
     return CapoError(f"{place}: a field has more than {MAX_FIELD_CHARACTERS:,} characters, which is the limit.")
+
+
+def as_answer(value: Any) -> str:
+    """Several labels are a list. Spans, rankings and the like are neither labels nor explanations, and give nothing."""
+    members = value if isinstance(value, list) else [value]
+    texts = [as_text(each) for each in members if not isinstance(each, dict | list)]
+    return as_cell(texts) if len(texts) > 1 else "".join(texts)
 
 
 def as_text(value: Any) -> str:

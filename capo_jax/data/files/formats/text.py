@@ -89,25 +89,16 @@ def listed(cell: str) -> list[str] | None:
         return None
     with contextlib.suppress(ValueError, RecursionError, _RepeatedKey):
         return [as_cell(member) for member in _DECODER.decode(cell)]
-    if not _LIST.fullmatch(cell):
-        return None
-    members = _MEMBER.findall(cell)
-    try:
-        return [_unquoted(each) if each[0] in "'\"" else "" if each in _GAPS else each for each in members]
-    except (ValueError, SyntaxError):
-        return None
+    # Python warns of escapes that it does not know.
+    with contextlib.suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        if _LIST.fullmatch(cell):
+            return [ast.literal_eval(m) if m[0] in "'\"" else "" if m in _GAPS else m for m in _MEMBER.findall(cell)]
+    return None
 
 
 def as_cell(value: Any) -> str:
     """What `listed` reads back."""
     return value or "" if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _unquoted(member: str) -> str:
-    if "\\" not in member:
-        return member[1:-1]
-    with warnings.catch_warnings(action="ignore"):  # Of escapes that Python does not know.
-        return json.loads(member) if member[0] == '"' else ast.literal_eval(member)
 
 
 def is_json_lines(text: str) -> bool:

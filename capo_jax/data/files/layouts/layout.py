@@ -1,15 +1,19 @@
 """What a tool's reader provides, and how its rows become a table."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from capo_jax.data.files import names
 from capo_jax.data.files.formats import records
-from capo_jax.data.files.formats.tables import Table, as_text
+from capo_jax.data.files.formats.tables import Table, as_answer, as_text
 from capo_jax.errors import CapoError
 
 Record = Mapping[str, Any]
+
+
+class Malformed(Exception):
+    """A record of a layout is wrong in the way that this says."""
 
 
 class Row(NamedTuple):
@@ -59,7 +63,7 @@ class Layout:
                     table.ignored[column] = f"a field of {self.name}"
                 elif self.shown:
                     table.inputs.add(column)
-        table.roles = {role: own for role, column in self.roles.items() if (own := _same(column, table.columns))}
+        table.roles = {role: own for role, column in self.roles.items() if (own := names.find(table.columns, column))}
         return table
 
     def _cells(self, name: str, numbered: records.Numbered, unit: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -68,22 +72,13 @@ class Layout:
             try:
                 for about, answers, data in self.rows(record):
                     flat = {f"about.{key}": as_text(v) for key, v in about.items() if not isinstance(v, dict | list)}
-                    flat |= {f"answers.{key}": _answer(value) for key, value in answers.items()}
+                    flat |= {f"answers.{key}": as_answer(value) for key, value in answers.items()}
                     yield number, flat | {f"data.{key}": records.joined(key, v, place) for key, v in data.items()}
+            except Malformed as error:
+                raise CapoError(f"{place}: {error}.") from error
             except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
                 cause = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong form"
                 raise CapoError(f"{place}: not a record of {self.name}: {cause}.") from error
-
-
-def _same(name: str, columns: Iterable[str]) -> str:
-    return next((column for column in columns if column.casefold() == name.casefold()), "")
-
-
-def _answer(value: Any) -> str:
-    """Spans, rankings and the like are neither labels nor explanations, and give nothing."""
-    members = value if isinstance(value, list) else [value]
-    texts = [as_text(each) for each in members if not isinstance(each, dict | list)]
-    return json.dumps(texts, ensure_ascii=False) if len(texts) > 1 else "".join(texts)
 
 
 def leaves(name: str, value: Any) -> dict[str, Any]:

@@ -14,14 +14,16 @@ _SPANS = re.compile(r"span_annotation:::.*|.*\._\w+")
 
 def _answers(given: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
     """From (scheme, label, value). A chosen label's value is only its key on the keyboard, which can be 0."""
-    answers = {}
+    answers: dict[str, Any] = {}
     for scheme, label, value in (each for each in given if each[2] not in ("", None)):
         if scheme == "slider":
             answers[label] = value
         elif _VALUED.fullmatch(label):
             answers[scheme] = label.removeprefix("scale_") if label.startswith("scale_") else value
-        else:
+        elif label == "free_response":
             answers[f"{scheme}:::{label}"] = value
+        else:
+            answers.setdefault(scheme, []).append(label)
     return answers
 
 

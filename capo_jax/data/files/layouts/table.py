@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from capo_jax.data.files.layouts import appen, argilla, doccano, label_studio, mturk, potato, prodigy, sagemaker
+from capo_jax.data.files.layouts import (
+    appen,
+    argilla,
+    doccano,
+    label_studio,
+    mturk,
+    potato,
+    prodigy,
+    sagemaker,
+    varierr,
+)
 from capo_jax.data.files.layouts.layout import Layout
 
 LAYOUTS = (
@@ -18,6 +28,7 @@ LAYOUTS = (
     mturk.LAYOUT,
     appen.LAYOUT,
     sagemaker.LAYOUT,
+    varierr.LAYOUT,
 )
 
 

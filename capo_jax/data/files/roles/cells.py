@@ -6,9 +6,6 @@ from collections.abc import Collection, Sequence
 import regex
 
 _SAMPLE = 2000
-_TIME_WORDS = r"(?:mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\w{0,6}|\p{L}{1,3}"
-_TIME = regex.compile(rf"(?=.*\d[-/:]\d|.*\d{{4}})(?:\P{{L}}++|(?:{_TIME_WORDS})(?!\p{{L}}))*+", regex.I | regex.S)
-_NO_WORDS = regex.compile(r"[\d\s\p{P}+eE]*\d[\d\s\p{P}]*|true|false", regex.I)
 _STRUCTURE = re.compile(r"""\{\s*["'}].*|\[\s*["'{\[].*\]""", re.S)
 _WORDS = regex.compile(r"[\p{L}\p{M}\s'.!?-]+")
 
@@ -25,8 +22,10 @@ def is_structure(cell: str) -> bool:
 
 
 def hold_no_words(some: Collection[str]) -> bool:
-    """Most are numbers, times, flags, lists and objects."""
-    return 2 * sum(bool(_NO_WORDS.fullmatch(c) or _TIME.fullmatch(c) or is_structure(c)) for c in some) > len(some)
+    """Most are numbers, times, flags, lists or objects."""
+    numbers = (sum(map(str.isdigit, cell)) >= sum(map(str.isalpha, cell)) for cell in some)
+    others = (cell.lower() in ("true", "false") or is_structure(cell) for cell in some)
+    return 2 * sum(map(max, numbers, others)) > len(some)
 
 
 def are_masks(cells: Sequence[str]) -> bool:

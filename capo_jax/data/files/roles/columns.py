@@ -19,31 +19,49 @@ from capo_jax.data.files.roles.wide import People
 from capo_jax.data.files.splits import SPLIT_NAMES
 from capo_jax.errors import CapoError
 
-WITHDRAWN = {"rejected", "discarded", "cancelled", "canceled", "skipped", "draft", "tainted"}
+WITHDRAWN = {"rejected", "discarded", "cancelled", "canceled", "skipped", "draft", "tainted", "unvalidated"}
 
 _WORK_STATUS = re.compile(r"(.*_)?(assignment|annotation|response|submission|work)_?status")
 _WEAK_LABELS = ("score", "answer", "class")  # As often the name of something else.
-_OTHER_WAYS = {
-    "annotator": "Name it with data.annotator_column, or give a folder with a file for each annotator",
-    "label": "Name it with data.label_column, or list the columns that mark each label in data.labels",
-}
+_NAME_ANNOTATOR = "Name it with data.annotator_column, or give a folder with a file for each annotator"
+_NO_LABEL = "no label column. Name it with data.label_column, or list the columns that mark each label in data.labels"
 
 
-@dataclasses.dataclass
+def holds_annotations(header: Sequence[str], options: ReadOptions) -> bool:
+    if options.columns(header, "annotator"):
+        return bool(options.columns(header, "label"))
+    return len(wide.labelled(header, options.label_column)) > 1
+
+
 class Roles:
-    """Column names as typed.
+    """Column names as typed. Lists and one-hot columns are rewritten in the table.
+
+    After a doubt it goes on with its guess, so that one refusal has all the keys.
 
     Attributes:
         single: By role. In a wide table it has no annotator, label or explanation.
         wide: By annotator, their label column and their explanation column, if any.
         others: What each remaining column was taken for: an input, a trait, or why it is ignored.
-        marks: The one-hot columns that a column of labels has replaced, with its name.
     """
 
-    single: dict[str, str]
-    wide: People = dataclasses.field(default_factory=dict)
-    others: dict[str, str] = dataclasses.field(default_factory=dict)
-    marks: dict[str, str] = dataclasses.field(default_factory=dict)
+    def __init__(self, table: Table, options: ReadOptions, author: str = "", are_items: bool = False) -> None:
+        """`author` made the table's annotations if it names no one."""
+        self.table, self.options = table, options
+        self.single = {role: name for role, name in table.roles.items() if role == "status"}
+        self.wide: People = {}
+        self.others = {self._named("input_columns", name): inputs.INPUT for name in options.input_columns}
+        self._doubts: list[str] = []
+        self._guesses: dict[str, Any] = {}
+        for role in sorted(USUAL_NAMES, key=lambda role: not options.column(role)):
+            if column := self._declared(role):
+                self.single[role] = column
+        if not are_items:
+            self._find_people(author)
+        if not (are_items or self.wide):
+            self._find_answers()
+        self._find_inputs()
+        if self._doubts:
+            raise Unclear(f"{table.name}: {'; '.join(self._doubts)}. {table.samples()}", **self._guesses)
 
     def of_kind(self, kind: str) -> list[str]:
         return [name for name, taken in self.others.items() if taken == kind]
@@ -53,66 +71,35 @@ class Roles:
         others = {n: k if k in (inputs.INPUT, inputs.TRAIT) else f"ignored: {k}" for n, k in self.others.items()}
         return {column: role for role, column in self.single.items()} | each | others
 
-
-def holds_annotations(header: Sequence[str], options: ReadOptions) -> bool:
-    if options.columns(header, "annotator"):
-        return bool(options.columns(header, "label"))
-    return len(wide.labelled(header, options.label_column)) > 1
-
-
-def find_roles(table: Table, options: ReadOptions, author: str = "", are_items: bool = False) -> Roles:
-    """`author` made the table's annotations if it names no one. Lists and one-hot columns are rewritten in place."""
-    reading = _Reading(table, options)
-    if not are_items:
-        reading.find_people(author)
-        reading.find_answers()
-    reading.find_inputs()
-    if reading.doubts:
-        raise Unclear(f"{table.name}: {'; '.join(reading.doubts)}. {table.samples()}", **reading.guesses)
-    return reading.roles
-
-
-class _Reading:
-    """After a doubt it goes on with its guess, so that one refusal has all the keys."""
-
-    def __init__(self, table: Table, options: ReadOptions) -> None:
-        self.table, self.options, self.roles = table, options, Roles({})
-        self.single = self.roles.single
-        self.doubts: list[str] = []
-        self.guesses: dict[str, Any] = {}
-        self.roles.others = {self._named("input_columns", name): inputs.INPUT for name in options.input_columns}
-        for role in sorted(USUAL_NAMES, key=lambda role: not options.column(role)):
-            if column := self._declared(role):
-                self.single[role] = column
-
-    def find_people(self, author: str) -> None:
+    def _find_people(self, author: str) -> None:
         table, single = self.table, self.single
         if "annotator" in single:
             lists.unzip(table, single)
             return
         by_file, contents = self.options.annotator_column == BY_FILE, self._contents()
-        people = {} if by_file or table.layout else wide.find_people(table, self.options, "label" in single)
+        people = {} if by_file or table.layout else wide.find_people(table, self.options)
+        people = people if len(people) > 1 or (author and "label" not in single) else {}
         doubt = people and not self.options.label_column and wide.doubt(table, people, contents, "round" in single)
         if people and not doubt:
             self._take_wide(people)
             return
-        likely = [] if by_file else list(filter(contents.could_be_annotator, self._free()))
+        likely = [name for name in self._free() if contents.could_be_annotator(name, author)]
         if by_file or (author and not likely):
             single["annotator"], table.columns[BY_FILE] = BY_FILE, [author] * len(table.numbers)
         elif likely:
             likely.sort(key=lambda name: (not names.is_about_person(name), -len(set(table.columns[name]))))
-            self._guess("annotator", likely[0], f"no annotator column. {_OTHER_WAYS['annotator']}")
+            self._guess("annotator", likely[0], f"no annotator column. {_NAME_ANNOTATOR}")
         elif not doubt and (field := wide.likely_label(table, self._free())):
             self._guess("label", field, f"no annotator column, though several columns are called {field!r}")
-            self._take_wide(wide.find_people(table, self.options, False))
+            self._take_wide(wide.find_people(table, self.options))
         else:
-            cause = doubt or wide.counts(table) or _OTHER_WAYS["annotator"]
+            cause = doubt or wide.counts(table) or _NAME_ANNOTATOR
             raise CapoError(f"{table.name}: no annotator column. {cause}. {table.samples()}")
 
     def _take_wide(self, people: People) -> None:
         if "intensity" in self.single:
             raise CapoError(f"{self.table.name}: data.intensity_column needs a table with one annotation a row.")
-        self.roles.wide = people
+        self.wide = people
         for role in ("label", "explanation"):
             self.single.pop(role, None)
         fields = wide.fields(self._free(), people)
@@ -122,19 +109,16 @@ class _Reading:
             if texts := [field for field, own in written.items() if cells.are_text(own, len(own))]:
                 self._guess_explanation(texts[0])
 
-    def find_answers(self) -> None:
+    def _find_answers(self) -> None:
         table, single = self.table, self.single
-        if self.roles.wide:
-            return
         if "label" not in single:
-            self.roles.marks = one_hot.fold(table, self.options)
+            one_hot.fold(table, self.options)
             single |= {"label": column} if (column := self._declared("label")) else {}
         for role in (role for role in ("label", "explanation") if self.options.column(role) not in ("", NO_COLUMN)):
             single[role] = self._named(f"{role}_column", self.options.column(role))
-        if not self.options.explanation_column and cells.are_masks(
-            table.columns.get(single.get("explanation", ""), [])
-        ):
-            table.ignored[single.pop("explanation")] = "marks tokens, and explains nothing in words"
+        written = table.columns.get(single.get("explanation", ""), [])
+        if not self.options.explanation_column and cells.are_masks(written):
+            table.ignored[single.pop("explanation")] = "marks tokens"
         contents = self._contents()
         self._find_status(contents)
         answers = [name for name in self._free() if any(table.columns[name]) and not names.is_beside_the_point(name)]
@@ -150,6 +134,8 @@ class _Reading:
 
     def _differs(self, name: str, contents: Contents) -> bool:
         is_data = bool(self.table.layout and not self.table.mixed) or names.is_usual_input(name)
+        if self.single["annotator"] == BY_FILE and not is_data:  # Nothing can differ within one person's file.
+            return contents.has_inputs and contents.is_text(name)
         return not (is_data or contents.is_of_the_item(name) or contents.is_trait(name))
 
     def _find_label(self, choices: list[str], contents: Contents) -> None:
@@ -164,36 +150,35 @@ class _Reading:
         elif table.layout and choices:  # A form's only choice.
             self.single["label"] = self._only("label", choices)
         elif marks := one_hot.likely_labels(table, choices):
-            self.doubts.append(f"no label column. {_OTHER_WAYS['label']}")
-            self.guesses["labels"], table.answers = marks, table.answers | set(marks)
+            self._doubts.append(_NO_LABEL)
+            self._guesses["labels"], table.answers = marks, table.answers | set(marks)
         else:
-            self._guess("label", "".join(choices[:1]), f"no label column. {_OTHER_WAYS['label']}")
+            self._guess("label", "".join(choices[:1]), _NO_LABEL)
 
     def _find_status(self, contents: Contents) -> None:
         """The column that says whether an annotation was accepted. A plain "status" could be the item's own."""
-        if status := self.table.roles.get("status"):
-            self.single["status"] = status
         for name in (name for name in self._free(ignored=True) if names.normal(name).endswith("status")):
             is_of_work = _WORK_STATUS.fullmatch(names.normal(name)) or contents.varying(name)
             if is_of_work and WITHDRAWN & set(map(str.casefold, set(self.table.columns[name]))):
                 self.single.setdefault("status", name)
 
-    def find_inputs(self) -> None:
-        table, roles = self.table, self.roles
+    def _find_inputs(self) -> None:
+        table = self.table
         for name in () if "split" in self.single or self.options.split_column else self._free():
             if (some := set(map(str.casefold, cells.values(table.columns[name])))) and some <= SPLIT_NAMES.keys():
                 self._guess("split", name, f"{name!r} could be the split. If not, set data.split_column={NO_COLUMN}")
         contents, free = self._contents(), self._free(ignored=True)
-        known = [] if roles.others else inputs.declared(table, free)
+        known = [] if self.others else inputs.declared(table, free)
         kinds = {name: inputs.kind_of(table, name, contents) for name in free if name not in known}
-        if not roles.others:
+        if not self.others:
             known, doubt = inputs.choose(table, known, kinds, contents)
-            if not known and self.options.item_column and cells.are_text(self._cells("item"), contents.count):
-                known = [self.single["item"]]  # Named as the item, since nothing else is the same on its rows.
+            item = self.single.get("item", "") if self.options.item_column else ""
+            if item and not known and contents.is_text(item):
+                known = [item]  # Named as the item, since nothing else is the same on its rows.
             elif doubt and (known or not (table.layout and "item" in self.single)):  # Or a file of items has them.
-                self.doubts.append(doubt)
-                self.guesses |= {"input_columns": tuple(known)} if known else {}
-        roles.others |= dict.fromkeys(known, inputs.INPUT) | {n: kind for n, kind in kinds.items() if n not in known}
+                self._doubts.append(doubt)
+                self._guesses |= {"input_columns": tuple(known)} if known else {}
+        self.others |= dict.fromkeys(known, inputs.INPUT) | {n: kind for n, kind in kinds.items() if n not in known}
 
     def _declared(self, role: str) -> str:
         table, given = self.table, self.options.column(role)
@@ -206,10 +191,10 @@ class _Reading:
         free = self._free(ignored=True)
         if table.layout and role in ("label", "explanation") and (table.answers or not table.mixed):
             asked = [name for name in free if name in table.answers and any(table.columns[name])]
-            found = [name for name in asked if names.usual([re.split(r"\.|:::", name)[-1]], role)]
+            found = [name for name in asked if names.usual([name.split(".")[-1]], role)]
             return found[0] if len(found) == 1 else ""
         if role == "item" and not any(map(names.is_usual_input, table.columns)):  # Then "item" may be the text itself.
-            free = [name for name in free if names.normal(name) != "item" or " " not in table.columns[name][0]]
+            free = [n for n in free if names.normal(n) != "item" or " " not in "".join(table.columns[n][:100])]
         found = names.usual(free, role)
         if role == "annotator" and found:  # One that tells more people apart could be the true one.
             count = max(len(set(table.columns[found[0]])), 2)
@@ -223,10 +208,10 @@ class _Reading:
         return "".join(found[:1])
 
     def _guess(self, role: str, name: str, doubt: str) -> None:
-        self.doubts.append(doubt)
+        self._doubts.append(doubt)
         if name:
-            self.guesses[f"{role}_column"] = self.single[role] = name
-            self.options = dataclasses.replace(self.options, **self.guesses)
+            self._guesses[f"{role}_column"] = self.single[role] = name
+            self.options = dataclasses.replace(self.options, **self._guesses)
 
     def _guess_explanation(self, name: str) -> None:
         way_out = f"To train on labels alone, set data.explanation_column={NO_COLUMN}"
@@ -238,12 +223,9 @@ class _Reading:
         return found
 
     def _free(self, ignored: bool = False) -> list[str]:
-        taken = self.roles.described().keys() | (() if ignored else self.table.ignored)
+        taken = self.described().keys() | (() if ignored else self.table.ignored)
         return [name for name in self.table.columns if name not in taken]
 
-    def _cells(self, role: str) -> list[str]:
-        return self.table.columns.get(self.single.get(role, ""), [])
-
     def _contents(self) -> Contents:
-        known = self.roles.of_kind(inputs.INPUT) or inputs.declared(self.table, self._free())
-        return Contents(self.table, self.single, known, bool(self.roles.wide))
+        known = self.of_kind(inputs.INPUT) or inputs.declared(self.table, self._free())
+        return Contents(self.table, self.single, known, bool(self.wide))

@@ -27,7 +27,7 @@ class Contents:
                 self.items = table.columns[finest]
         if "split" in single:
             self.items = list(zip(table.columns[single["split"]], self.items, strict=True))
-        self.count = len(set(self.items))
+        self.count, self.has_inputs = len(set(self.items)), bool(inputs)
 
     def varying(self, name: str) -> float:
         """Among items with several rows, the share in which a later row has another value than the first."""
@@ -56,9 +56,11 @@ class Contents:
         finer = list(zip(self.items, self._columns[name], strict=True))
         return self._shared(finer) >= self._shared(self.items) * (0.5 if self.is_text(name) else 1)
 
-    def could_be_annotator(self, name: str) -> bool:
-        """Its values come back in other items, and hardly ever within one."""
+    def could_be_annotator(self, name: str, author: str) -> bool:
+        """It has `author` among others, or its values come back in other items and hardly ever within one."""
         column = self._columns[name]
+        if {author.casefold()} < {cell.casefold() for cell in set(column) if cell}:
+            return True
         pairs = len(set(zip(self.items, column, strict=True)))
         is_once_each = self.count < pairs >= 0.95 * len(column)
         return is_once_each and len(set(column)) < len(column) and not self.is_text(name)

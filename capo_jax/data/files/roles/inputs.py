@@ -25,6 +25,8 @@ def declared(table: Table, free: Sequence[str]) -> list[str]:
 def kind_of(table: Table, name: str, contents: Contents) -> str:
     """Why a column is no input, unless it is the only text."""
     column = table.columns[name]
+    if name == table.roles.get("trait"):
+        return TRAIT
     if name in table.ignored or name in table.answers:
         return table.ignored.get(name, ANSWER)
     if not (some := cells.values(column)):

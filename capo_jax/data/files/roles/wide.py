@@ -23,7 +23,7 @@ _SLOT = re.compile(rf"{names.PERSON}[\W_]*(id|name)?[\W_]*(\d+)[\W_]*(id|name)?"
 _LONGEST_NAME = 200
 
 
-def find_people(table: Table, options: ReadOptions, has_label: bool) -> People:
+def find_people(table: Table, options: ReadOptions) -> People:
     """`data.label_column` and `data.explanation_column` name the part that their columns' names share."""
     header = list(table.columns)
     people = _with_slots(table, labelled(header, options.label_column))
@@ -32,7 +32,7 @@ def find_people(table: Table, options: ReadOptions, has_label: bool) -> People:
     for name, own in people.items():
         if column := texts.get(name.casefold()):
             own["explanation"] = column
-    return people if len(people) > has_label else {}
+    return people
 
 
 def labelled(header: Sequence[str], word: str) -> People:
