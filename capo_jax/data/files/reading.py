@@ -154,7 +154,7 @@ def _read(file: File, options: ReadOptions, tools: bool = True) -> list[Table]:
         return [of_records(str(path), records.json_lines(content, path), "line")]
     value = text.parse_json(content, path)
     del content
-    if tools and isinstance(value, dict) and lewidi.LAYOUT.recognises(next(iter(value.values()), None)):
+    if tools and isinstance(value, dict) and lewidi.LAYOUT.recognises(next(iter(value.values()), {})):
         given = {"split": file.split} if file.split else {}
         entries_by_id = (each | {"id": key} | given if isinstance(each, dict) else each for key, each in value.items())
         return [lewidi.LAYOUT.table(str(path), enumerate(entries_by_id, start=1), "record")]

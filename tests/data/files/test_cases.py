@@ -6,6 +6,7 @@ import random
 import re
 import shlex
 
+import pandas as pd
 import pytest
 
 from capo_jax import cli
@@ -105,6 +106,11 @@ def test_keys_win_in_every_layout(tmp_path):
     entry = {"text": {"post": "p", "reply": "r"}, "annotations": {"A": "0", "B": "1"}}
     (tmp_path / "a.json").write_text(json.dumps({"1": entry}))
     assert corpus(tmp_path / "a.json", input_columns=("reply",)).task.input_names == ["reply"]
+
+
+def test_a_table_as_pandas_writes_it_by_default(tmp_path):
+    pd.DataFrame(STUDY, columns=["text", "rater", "label", "reason"]).to_json(tmp_path / "a.json")
+    assert found_in(corpus(tmp_path / "a.json")) == STUDY
 
 
 def test_lists_that_no_role_uses_are_ignored(tmp_path):

@@ -108,7 +108,7 @@ class _Flattener:
         own: dict[str, str] = {}
         rows: list[dict[str, str]] = [{}]
         for key, value in record.items():
-            if key in (*_BY_ANNOTATOR, "labels") and isinstance(value, dict) and not self._keys(tuple(value), "label"):
+            if key in _BY_ANNOTATOR and isinstance(value, dict) and not self._keys(tuple(value), "label"):
                 value = [{"annotator": k} | (v if isinstance(v, dict) else {"label": v}) for k, v in value.items()]
             if isinstance(value, dict) and key in _OF_INPUTS and not prefix:
                 parts = [self._as_inputs(value, record, place)]

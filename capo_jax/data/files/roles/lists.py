@@ -30,7 +30,7 @@ def unzip(table: Table, single: Mapping[str, str]) -> None:
             parts = list(map(listed, column))
         if wrong := [row for row, own in enumerate(parts) if own and len(own) != counts[row]]:
             if name in (label, explanation):
-                place, own = table.place(wrong[0]), parts[wrong[0]] or ()
+                place, own = table.place(wrong[0]), parts[wrong[0]] or []
                 raise CapoError(f"{place}: {counts[wrong[0]]} annotators, but {name!r} lists {len(own)}.")
             parts = [None] * len(parts)
         rows = zip(parts, column, counts, strict=True)
