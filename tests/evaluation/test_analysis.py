@@ -32,7 +32,7 @@ def test_planted_styles_are_found_and_shuffling_removes_them(capsys, tiny_model,
     assert shuffled["p_value"]["raw"]["1"] > 0.05
 
 
-def test_a_crowd_is_analysed_through_those_who_wrote_most():
+def test_a_crowd_is_analysed_through_those_who_wrote_most(monkeypatch):
     def item(index):
         people = [f"regular {index % 30}", f"passer-by {index}"]
         return Item(str(index), {"text": "t"}, tuple(Annotation(name, "x", name) for name in people))
@@ -45,6 +45,9 @@ def test_a_crowd_is_analysed_through_those_who_wrote_most():
     assert (found["annotators"], found["crowd"]) == (sorted(f"regular {n}" for n in range(30)), 150)
     assert (found["attribution"]["raw"]["1"], found["p_value"]["raw"]["1"]) == (1, 0.005)
     assert "the 30 who wrote most, of 150" in analysis_page.verdict(found)
+    monkeypatch.setattr(analysis, "MOST_ANNOTATIONS", 100)
+    found = analysis.analyze(Corpus("crowd", Task("", "{text}", ("x",)), splits), embed)
+    assert {f"regular {n}" for n in range(0, 30, 3)} == {name for name in found["annotators"] if "regular" in name}
 
 
 @pytest.mark.full

@@ -20,6 +20,7 @@ from capo_jax.evaluation.metrics.attribution import Attributor, Embed
 GROUP_SIZES = (1, 2, 3, 5, 10, 20, 30, 40)
 PERMUTATIONS = 199
 MOST_ANNOTATORS = 30  # Of a crowd, those who wrote most are compared.
+MOST_ANNOTATIONS = 5000  # Of a larger split, evenly spaced items are embedded and classified.
 
 
 class _Written(NamedTuple):
@@ -49,12 +50,17 @@ def _written(items: Sequence[Item], annotators: Sequence[str]) -> _Written:
     return _Written(list(texts), np.array(authors), np.array(indices))
 
 
+def _spaced(items: Sequence[Item]) -> Sequence[Item]:
+    return items[:: sum(len(item.annotations) for item in items) // MOST_ANNOTATIONS + 1]
+
+
 def analyze(corpus: Corpus, embed: Embed, seed: int = 0) -> dict[str, Any]:
     """Descriptions are of the train split. Attribution is fitted on train and scored on test."""
     items = corpus.splits["train"]
     written = collections.Counter(a.annotator for item in items for a in item.annotations if a.explanation)
-    annotators = sorted(sorted(written, key=lambda name: (-written[name], name))[:MOST_ANNOTATORS])
-    seen, test = _written(items, annotators), _written(corpus.splits["test"], annotators)
+    present = {a.annotator for item in _spaced(items) for a in item.annotations if a.explanation}
+    annotators = sorted(sorted(present, key=lambda name: (-written[name], name))[:MOST_ANNOTATORS])
+    seen, test = (_written(_spaced(corpus.splits[split]), annotators) for split in ("train", "test"))
     seen_ND, test_ND = np.split(embed(seen.texts + test.texts), [len(seen.texts)])
     train, train_ND = seen.compared(), seen_ND[seen.authors_N >= 0]
     residuals_ND = (seen_ND - group_means(seen_ND, seen.items_N))[seen.authors_N >= 0]
