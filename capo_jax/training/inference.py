@@ -117,10 +117,12 @@ def score_together(
     """What each runner's `score` gives for its groups."""
     scores = [[[0.0] * len(group.responses) for group in groups] for _, groups in requests]
     wanted = {i: runner.batch_key for i, (runner, groups) in enumerate(requests) if any(g.responses for g in groups)}
-    for alike in _by_value(wanted):
-        for indices in _chunks(alike, requests[alike[0]][0].scoring_capacity):
+    chunks = [own for alike in _by_value(wanted) for own in _chunks(alike, requests[alike[0]][0].scoring_capacity)]
+    with progress_bar(title if len(chunks) > 1 else None, len(chunks)) as advance:
+        for indices in chunks:
             for member, group, first, values in _score([requests[index] for index in indices], title):
                 scores[indices[member]][group][first : first + len(values)] = values
+            advance()
     return scores
 
 

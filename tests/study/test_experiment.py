@@ -109,7 +109,7 @@ def test_every_key_that_can_change_a_result_is_read_by_some_step(tiny_model, tmp
     methods = tuple(name for name in TABLE if name not in ("adapted", "unadapted"))
     base = {"methods": methods, "encoder.name": str(tiny_model("bert")), "capo.contrast": "near"}
     base |= {"fairness.swaps": str(tmp_path / "swaps"), "data.annotators": ("Ann1", "Ann2")}
-    first = experiment(**base, **{"data.max_items": 4, "eval.max_items": 1, "edo.members": 1})
+    first = experiment(**base, **{"data.max_items": 4, "eval.max_items": 1, "edo.members": 1, "few_shot.examples": 1})
     keys, settings = set(first.steps), configs.flatten(first.config)
     numbers = {k: 2 * v or 1 for k, v in configs.result_settings(settings).items() if type(v) in (int, float)}
     changes = {k: v for k, v in numbers.items() if not k.startswith("data.")} | {"prefix_bridge.joint": True}
