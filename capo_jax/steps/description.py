@@ -114,7 +114,7 @@ class Describer:
 
 def _is_library(module: str) -> bool:
     top, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
-    return top in _LIBRARIES or (top != "capo_jax" and "-packages" in path)
+    return top in _LIBRARIES or (top not in ("capo_jax", "__main__") and "-packages" in path)
 
 
 def _nested(own: types.CodeType) -> Iterator[types.CodeType]:
