@@ -142,7 +142,7 @@ class _Flattener:
 
     def _as_inputs(self, given: Mapping[str, Any], record: Mapping[str, Any], place: str) -> dict[str, str]:
         """One that shares a name with a column is kept."""
-        found = {f"inputs.{k}" if k in record and record[k] is not given else k: v for k, v in given.items()}
+        found = {f"inputs.{k}" if not isinstance(record.get(k, {}), dict) else k: v for k, v in given.items()}
         self.inputs.update(found)
         return {key: joined(key, value, place) for key, value in found.items()}
 
