@@ -64,7 +64,7 @@ def corpus(path, **options):
     return reading.collect(reading.find_files(str(path), options), options).corpus(str(path))
 
 
-def pasted(path, cause="", **options):
+def pasted(path, cause=None, **options):
     """The keys of the command that ends the file's refusal, as a shell and the command line would take them."""
     with pytest.raises(CapoError, match=cause) as raised:
         corpus(path, **options)
