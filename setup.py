@@ -7,5 +7,5 @@ configs = ["capo_jax.configs", *(f"capo_jax.configs.{name}" for name in find_pac
 setup(
     packages=[*find_packages(include=["capo_jax*"]), *configs],
     package_dir={"capo_jax": "capo_jax", "capo_jax.configs": "configs"},
-    package_data={"": ["py.typed", "*.sh", "templates/*.html"]},
+    package_data={"": ["py.typed", "*.sh", "*.sha256", "templates/*.html"]},
 )

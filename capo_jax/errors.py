@@ -23,6 +23,14 @@ class RunError(CapoError):
     exit_status = 1
 
 
+class Diverged(RunError):
+    """One model's training went wrong, as it does at too high a learning rate. Its neighbours are not at fault."""
+
+
+class Hopeless(Diverged):
+    """A candidate of a search was stopped, since it was far behind the best."""
+
+
 class Preempted(CapoError):
     """The run was asked to stop and has saved its work. Starting it again continues it."""
 

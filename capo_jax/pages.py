@@ -143,18 +143,26 @@ def add_legend(figure: Figure) -> None:
         figure.legend(list(entries.values()), list(entries), loc=place, ncols=min(len(entries), columns))
 
 
-def render(figure: Figure, file_format: str = "png") -> bytes:
-    """matplotlib takes each character from the first of a text's fonts that has it."""
-    content, metadata = io.BytesIO(), {"CreationDate": None} if file_format == "pdf" else None
+def render(figure: Figure) -> bytes:
+    return render_as(figure, ["png"])[0]
+
+
+def render_as(figure: Figure, file_formats: Sequence[str]) -> list[bytes]:
+    """Its fonts and layout are slow to find, and are found once for all formats."""
+    contents = [io.BytesIO() for _ in file_formats]
     ticks = [label for axes in figure.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
     for text in (*ticks, *figure.findobj(Text)):
-        if not text.get_text().isascii():
+        if not text.get_text().isascii():  # matplotlib takes each character from the first font that has it.
             text.set_fontfamily([_FONT, *sorted(set(map(_font_with, text.get_text())) - {_FONT})])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        figure.savefig(content, format=file_format, dpi=130, metadata=metadata)
-    figure.set_layout_engine("none")  # The layout is now known, and is slow to find again.
-    return content.getvalue()
+        figure.set_dpi(130)
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+            figure.set_layout_engine(None)  # With any engine, even "none", saving draws the figure twice.
+        for content, kind in zip(contents, file_formats, strict=True):
+            figure.savefig(content, format=kind, dpi=130, metadata={"CreationDate": None} if kind == "pdf" else None)
+    return [content.getvalue() for content in contents]
 
 
 @functools.cache

@@ -31,6 +31,7 @@ from capo_jax.training.inference import Runner
 
 VOCABULARY = 433  # A prime, as awkward to shard as GPT-Neo's.
 
+LEAN = os.path.join(os.path.dirname(__file__), "lean/smoke.py")
 SMALL = {
     "data.max_items": 16,
     "data.annotators": "Ann1,Ann2",
@@ -57,13 +58,13 @@ def redone(before, after):
 
 
 def run_arguments(model, **settings):
-    return ["run", "--config", "smoke", *flags({**SMALL, "model.name": model, **settings})]
+    return ["run", "--config", LEAN, *flags({**SMALL, "model.name": model, **settings})]
 
 
 SWEEP = """
 import capo_jax
 def get_config():
-    return capo_jax.load_config("smoke", {settings})
+    return capo_jax.load_config({lean!r}, {settings})
 def get_sweep():
     return {cells}
 """
@@ -71,7 +72,7 @@ def get_sweep():
 
 def sweep_file(folder, model, cells, **settings):
     small = SMALL | {"data.annotators": ["Ann1", "Ann2"], "model.name": str(model), **settings}
-    (folder / "mine.py").write_text(SWEEP.format(settings=small, cells=cells))
+    (folder / "mine.py").write_text(SWEEP.format(lean=LEAN, settings=small, cells=cells))
     return str(folder / "mine.py")
 
 

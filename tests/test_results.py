@@ -21,7 +21,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 STUDIES = ["pythia", "smollm"]
 
 
-@pytest.mark.parametrize("name", [*STUDIES, "pythia_recipe", "pythia_rates", "livenli_newcomers"])
+@pytest.mark.parametrize("name", [*STUDIES, "livenli_newcomers"])
 def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
     shipped = plan_sweep(read_config_file(name), {}, tmp_path)
     assert [cell.settings_id for cell in Workdir.open(ROOT / "results" / name).cells] == [
@@ -77,7 +77,6 @@ def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it(name):
         ("README.md", "## What to expect", ["pythia"]),
         ("docs/results.md", "# Results", ["pythia"]),
         ("docs/results.md", "## The scaling study", STUDIES),
-        ("docs/results.md", "## A recipe for Pythia", ["pythia_recipe", "pythia_rates"]),
         ("docs/results.md", "## A crowd", ["livenli", "livenli_newcomers"]),
     ],
 )

@@ -25,7 +25,7 @@ def bench(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """The speed of each stage."""
+    """The speed of each part."""
     from capo_jax.cli.configs import choose_one
     from capo_jax.compute.benchmark import PARTS, Benchmark
     from capo_jax.compute.cell_clock import time_cell

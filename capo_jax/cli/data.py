@@ -11,6 +11,8 @@ from capo_jax.console import log, print_table
 if TYPE_CHECKING:
     from capo_jax.data.corpus import Corpus
 
+_ANNOTATORS_SHOWN = 30
+
 
 def corpus_of(source: str, config: str | None, overrides: list[str]) -> Corpus:
     """`source`, read as the `data.` keys of the config and its overrides say."""
@@ -42,11 +44,20 @@ def check(source: Source, overrides: Overrides, config: SourceConfig = None, as_
         for counts in summary["splits"].values()
     ]
     print_table([source, *summary["splits"]], ([name, *(c[name] for c in columns)] for name in columns[0]))
+    _print_written(summary["written"])
     traits = f" Annotator traits: {', '.join(summary['traits'])}." if summary["traits"] else ""
     print(f"\nThe split is {summary['split']}, and the labels are {summary['scale']}.{traits}")
     print(f"One prompt and response:\n\n{summary['example']}\n")
     for warning in summary["warnings"]:
         print(f"Warning: {warning}")
+
+
+def _print_written(written: dict[str, dict[str, int]]) -> None:
+    print()
+    rows = [[name, *counts.values()] for name, counts in written.items()]
+    print_table(["annotator", "train", "dev", "test", "words in train"], rows[:_ANNOTATORS_SHOWN])
+    if rest := rows[_ANNOTATORS_SHOWN:]:
+        print(f"{len(rest):,} more have at most {rest[0][1]:,} annotations in train. --json lists everyone.")
 
 
 def dump(source: Source, overrides: Overrides, config: SourceConfig = None) -> None:
@@ -69,7 +80,7 @@ def pairs(config: Config, overrides: Overrides, split: Literal["train", "dev", "
 
     cell = Inputs(config_of(config, overrides), Library(dry=True))
     task, policy = cell.corpus.task, cell.contrast_policy
-    # Only a chat template needs the model's files.
+    # Unless the chat template is off, the model's files say whether there is one.
     prompt_of = cell.language_model.codec.prompt_text if cell.config.model.chat_template else task.prompt
     for item in cell.corpus.splits[split]:
         for target in (a for a in item.annotations if a.annotator in cell.annotators):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import pathlib
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -44,7 +45,7 @@ def analyze(
     if shuffled:
         splits = {split: tuple(shuffle_authors(items, seed)) for split, items in corpus.splits.items()}
         corpus = dataclasses.replace(corpus, name=f"{corpus.name}, authors shuffled", splits=splits)
-    found = analysis.analyze(corpus, Embedder(find_source(encoder)), seed)
+    found = analysis.analyze(corpus, functools.partial(Embedder(find_source(encoder)), title="Embedding"), seed)
     if out or not as_json:
         analysis_page.make_page(found).write(
             out or f"analysis-{pathlib.Path(source).stem}{'-shuffled' * shuffled}.html"
@@ -142,7 +143,7 @@ def _trials(
     """The human's explanation and each method's first sample, on a seeded choice of items."""
     from capo_jax import seeds
     from capo_jax.evaluation.item_scores import HUMAN
-    from capo_jax.evaluation.judges.judging import Lineup, Trial
+    from capo_jax.evaluation.judges.judging import Trial, line_up
     from capo_jax.methods.inputs import Inputs
     from capo_jax.methods.table import METHODS
     from capo_jax.settings.config import make_config
@@ -163,7 +164,7 @@ def _trials(
     items = {item.id: item for item in corpus.splits[split]}
     cases = dict.fromkeys((trial.annotator, trial.item) for trial in generated)
     human = [Trial(HUMAN, name, item, " ".join(items[item].by(name)[0].explanation.split())) for name, item in cases]
-    return Lineup(corpus.splits["train"], examples, seed), human + generated
+    return line_up(corpus.splits, split, human + generated, examples, seed)
 
 
 def _print_report(report: dict[str, Any], as_json: bool) -> None:

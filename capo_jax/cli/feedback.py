@@ -55,8 +55,8 @@ def adapt(
     if hosts.is_leader():
         print_table([annotator, "before", "after", "change, with its 95% interval"], rows)
         print(f"\nOn {changes.loc['nll', 'items']} held-out item(s). The model is in {made.root}.")
-        if changes.loc["nll", "difference"] > 0:
-            print("Warning: held-out NLL rose. Lower adapt.epochs or adapt.learning_rate, or keep the earlier model.")
+        if changes.loc["nll", "difference"] == 0:
+            print("No epoch lowered held-out NLL, so the model is as it was. Try a lower adapt.learning_rate.")
 
 
 def correct(

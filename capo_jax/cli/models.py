@@ -10,6 +10,7 @@ from capo_jax import storage
 from capo_jax.cli.options import CellNumber, Items, Method, StoredWorkdir
 
 Blend = Annotated[str, Option(help="A name, or a blend such as Ann1=0.7,Ann2=0.3.")]
+AllowStale = Annotated[bool, Option("--allow-stale", help="Use a cell whose data or code have changed since it ran.")]
 
 
 def score(
@@ -43,12 +44,13 @@ def generate(
     cell: CellNumber = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: int = 0,
+    allow_stale: AllowStale = False,
 ) -> None:
     """Labels and explanations for new items."""
     from capo_jax.use import requests
     from capo_jax.use.trained import TrainedCell
 
-    trained, lines = TrainedCell(workdir, cell), dict(storage.json_lines(items))
+    trained, lines = TrainedCell(workdir, cell).fresh(allow_stale), dict(storage.json_lines(items))
     for answer in requests.generate(trained, lines, annotator, method, temperature, seed):
         print(json.dumps(answer))
 
@@ -60,11 +62,12 @@ def export(
     method: Method = "capo",
     cell: CellNumber = None,
     merge: Annotated[bool, Option("--merge", help="Write the whole model, with the adapter added in.")] = False,
+    allow_stale: AllowStale = False,
 ) -> None:
     """A PEFT adapter, or a merged Hugging Face model."""
     from capo_jax.use.exporting import export_model
     from capo_jax.use.trained import TrainedCell
 
     folder = pathlib.Path(out).expanduser().absolute()
-    export_model(TrainedCell(workdir, cell), annotator, method, folder, merge)
+    export_model(TrainedCell(workdir, cell).fresh(allow_stale), annotator, method, folder, merge)
     print(folder)

@@ -32,6 +32,7 @@ def prepare(call: functools.partial[None]) -> None:
     if call.func in _WITHOUT_MODELS:
         return
     _keep_torch_out()
+    sys.unraisablehook = _show_unless_from_a_failed_save
     # A benchmark times a real compile. On several hosts, a hit in one's cache and a miss in another's can deadlock.
     is_measuring = call.func in (bench.bench, plan.plan, doctor.doctor)
     if not is_measuring and not os.environ.get("CAPO_COORDINATOR"):
@@ -49,6 +50,12 @@ def _quieten_gpu_plugin(is_needed: bool) -> None:
             idle = types.SimpleNamespace(initialize=lambda: None)
             hidden: dict[str, Any] = {"jax_plugins.xla_cuda12": idle, "jax_cuda12_plugin": None}
             sys.modules.update(hidden)
+
+
+def _show_unless_from_a_failed_save(unraisable: Any) -> None:
+    """Orbax closes its event loop at the first write that fails, and each other write then complains of that."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _keep_compiled_programs() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pathlib
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,6 +35,7 @@ def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Repl
     if hosts.is_leader():
         print_results(found, cell)
         place = f", as cell {cell.number}" if len(found.workdir.cells) > 1 else ""
+        _report(found)
         log.info("\nAll metrics are in %s%s", found.workdir.root / "results.csv", place)
 
 
@@ -110,23 +112,32 @@ def merge(
 
 def report(
     workdir: StoredWorkdir,
-    select: Annotated[str, Option(help="The dev metric that chooses settings (default: by method).")] = "",
+    select: Annotated[str, Option(help="The dev metric that chooses settings (default: NLL).")] = "",
+    predict: Annotated[str, Option(help="Sizes that the laws predict for, as in 1e9,12e9.")] = "",
 ) -> None:
     """Write the report again."""
     from capo_jax.sweeps import publishing
     from capo_jax.workdir.folder import Workdir
     from capo_jax.workdir.results import Results
 
-    folder = Workdir.open(workdir)
+    sizes, folder = _sizes(predict) if predict else (), Workdir.open(workdir)
     # A copy of the top-level files alone is enough, and is left as it is.
     has_cells = (folder.root / "cells").exists()
-    _report(publishing.publish(folder) if has_cells else Results.read(folder), select)
+    _report(publishing.publish(folder) if has_cells else Results.read(folder), select, sizes)
 
 
-def _report(found: Results, selection: str = "") -> None:
+def _sizes(text: str) -> tuple[float, ...]:
+    with contextlib.suppress(ValueError):
+        sizes = sorted(set(map(float, text.split(","))))
+        if all(1000 <= size <= 1e15 for size in sizes):
+            return tuple(sizes)
+    raise CapoError(f"--predict: {text!r} is not a list of parameter counts, such as 1e9,12e9.")
+
+
+def _report(found: Results, selection: str = "", sizes: tuple[float, ...] = ()) -> None:
     from capo_jax.report.page import write_report
 
-    path, sentences = write_report(found, selection)
+    path, sentences = write_report(found, selection, sizes)
     print("", *sentences, f"The report is {path}", sep="\n\n")
 
 
@@ -151,6 +162,8 @@ def _print_forecast(cells: list[Cell]) -> None:
     rows.append(["total", "", "", "", *figures(forecast.total([f.cost for f in forecasts]))])
     print_table(["cell", "settings", "shares", "parameters", "steps", "tokens", "FLOPs"], rows, text_columns=3)
     print("\nOf training and the reference pass, summed over annotators. A shared step counts in its first cell.")
+    if most := max(cell.settings["tune.max_trials"] * bool(cell.settings["tune.keys"]) for cell in cells):
+        print(f"Tuning is not counted. It trains each method of the first seed up to {most} times.")
     if not all(f.is_whole for f in forecasts):
         print("Label models and their explainers are not counted.")
     print("\nOn this machine's devices, one worker would run these groups, each as one program. Scoring is left out.\n")

@@ -1,4 +1,4 @@
-"""The speed of each stage of an experiment, on its real rows. docs/performance.md defines the figures."""
+"""The speed of each part of an experiment, on its real rows. docs/performance.md defines the figures."""
 
 import contextlib
 import dataclasses
@@ -63,7 +63,7 @@ class Benchmark:
         return timing.matmul_rate(self.experiment.subject.model.dtype)
 
     def run(self, parts: Sequence[str], trace: str | None = None) -> Record:
-        """The CAPO stage's figures, with those of `parts` under their names."""
+        """CAPO's figures, with those of `parts` under their names."""
         backbone, config = self.experiment.subject, self.experiment.config
         found = {
             "model": config.model.name,
@@ -177,7 +177,7 @@ class Benchmark:
         }
 
     def prediction(self) -> Record:
-        """One method's whole stage. An untrained model gives no EOS, so each text ends at a human response's length."""
+        """One method's, whole. An untrained model gives no EOS, so each text ends at a human response's length."""
         log.info("Timing prediction")
         experiment, codec, runner = self.experiment, self.experiment.inputs.language_model.codec, self._runner()
         split, prompts, groups, lengths = experiment.config.eval.splits[0], [], [], []

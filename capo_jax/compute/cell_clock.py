@@ -1,4 +1,4 @@
-"""Where a whole cell's time goes, stage by stage."""
+"""Where a whole cell's time goes, by kind of step."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ def time_cell(run: Callable[[str], object]) -> Record:
 
 
 def _stages(workdir: pathlib.Path, activity: Activity) -> Iterator[Record]:
-    """A stage ends when its last marker is written, and the next then begins."""
+    """A kind of step ends when its last marker is written, and the next then begins."""
     markers, start = sorted(workdir.glob("stages/*/done.json"), key=os.path.getmtime), 0.0
     for name, group in itertools.groupby(markers, lambda marker: marker.parent.name.rpartition("-")[0]):
         own = list(group)

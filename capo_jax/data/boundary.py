@@ -21,7 +21,7 @@ class Boundary:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        # Every stage of every annotator asks for the same strings, so each is tokenized once.
+        # Every step of every annotator asks for the same strings, so each is tokenized once.
         self.bare = functools.lru_cache(_REMEMBERED)(
             lambda text, **options: tuple(tokenizer(text, add_special_tokens=False, verbose=False, **options).input_ids)
         )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -42,7 +43,7 @@ def annotators_of(items: Iterable[Item]) -> tuple[str, ...]:
 
 
 def content(items: Iterable[Item]) -> list:
-    """What a hash of items covers. The few stages that read intensities add them."""
+    """What the hash of a split covers. Intensities are hashed apart."""
     return [(item.id, item.inputs, [annotation[:4] for annotation in item.annotations]) for item in items]
 
 
@@ -61,8 +62,8 @@ def removal_warning(removed: int, annotators: int) -> list[str]:
 
 
 def text_key(texts: Iterable[str]) -> str:
-    """Equal for texts that differ only in letter case and spacing."""
-    return "\n".join(" ".join(text.split()) for text in texts).casefold()
+    """Equal for texts that differ only in letter case, spacing and whether accents are part of their letters."""
+    return unicodedata.normalize("NFC", "\n".join(" ".join(text.split()) for text in texts)).casefold()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,11 @@ class Corpus:
         """How many training items each of `annotators` labelled, in their order."""
         counts = collections.Counter(name for item in self.splits["train"] for name in annotators_of([item]))
         return {name: counts[name] for name in self.annotators}
+
+    @functools.cached_property
+    def annotations_written(self) -> collections.Counter[str]:
+        """How many training annotations each annotator has."""
+        return collections.Counter(a.annotator for item in self.splits["train"] for a in item.annotations)
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
@@ -127,6 +133,27 @@ class Corpus:
         warnings = [*self.notes.get("warnings", []), *removal_warning(len(gone), len(everyone))]
         return dataclasses.replace(self, splits=splits, notes={**self.notes, "warnings": warnings})
 
+    def without_leaks(self) -> Self:
+        """Without the dev and test items whose inputs stand in train too. The note "leaks" counts them by split."""
+        names = self.task.input_names
+
+        def shown(item: Item) -> str:
+            return text_key(item.inputs[name] for name in names)
+
+        seen = set(map(shown, self.splits["train"]))
+        splits = {
+            split: items if split == "train" else tuple(item for item in items if shown(item) not in seen)
+            for split, items in self.splits.items()
+        }
+        leaks = {split: count for split, own in splits.items() if (count := len(self.splits[split]) - len(own))}
+        if not leaks:
+            return self
+        said = [
+            f"{n} {split} item(s) have the inputs of a train item, and are not scored." for split, n in leaks.items()
+        ]
+        notes = {**self.notes, "leaks": leaks, "warnings": [*self.notes.get("warnings", []), *said]}
+        return dataclasses.replace(self, splits=splits, notes=notes)
+
     def first(self, count: int) -> Self:
         splits = {split: items[:count] for split, items in self.splits.items()}
         return dataclasses.replace(self, splits=splits)
@@ -137,6 +164,25 @@ class Corpus:
         count = math.ceil(round(fraction * len(train), 9))
         kept = sorted(seeds.generator(seed, "fraction").permutation(len(train))[:count])
         return dataclasses.replace(self, splits={**self.splits, "train": tuple(train[i] for i in kept)})
+
+    def per_annotator(self, count: int, seed: int, annotators: Collection[str] = ()) -> Self:
+        """`annotators`, or else all, keep `count` training annotations. For one seed, fewer are a subset of more.
+
+        Everyone takes the items in one order, so those who share items keep the same ones, and with them their
+        contrasts. A count of 0 keeps everything.
+        """
+        if not count:
+            return self
+        train, left = self.splits["train"], dict.fromkeys(annotators or self.annotators, count)
+        kept: dict[str, list[Annotation]] = collections.defaultdict(list)
+        for item in sorted(train, key=lambda item: seeds.derive(seed, "per_annotator", item.id)):
+            for annotation in item.annotations:
+                if left.get(annotation.annotator) != 0:
+                    kept[item.id].append(annotation)
+                if left.get(annotation.annotator):
+                    left[annotation.annotator] -= 1
+        train = tuple(item._replace(annotations=tuple(kept[item.id])) for item in train if item.id in kept)
+        return dataclasses.replace(self, splits={**self.splits, "train": train})
 
     def limited(self, annotators: Collection[str], count: int, seed: int) -> Self:
         """These annotators keep `count` of their training items. For one seed, fewer are a subset of more."""

@@ -3,22 +3,16 @@
 import bisect
 import copy
 import dataclasses
-import datetime
 import functools
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from capo_jax.data import chat
 from capo_jax.data.boundary import Boundary, Ids
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
-
-_PLACEHOLDER = "\0"
-_CHAT_DATE = datetime.datetime(2024, 7, 26)  # Some templates would otherwise put today's date in every prompt.
-_SET_DATE = "{% set date_string = '26 Jul 2024' %}"  # As Llama 3's template takes it.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Prompt(NamedTuple):
@@ -27,9 +21,14 @@ class Prompt(NamedTuple):
 
 
 class Response(NamedTuple):
-    ids: Ids  # Label line, explanation and one EOS.
+    ids: Ids  # Label line, explanation and, unless it is cut, one EOS.
     label_length: int
     cut: bool
+
+    @property
+    def text_ids(self) -> Ids:
+        """Without EOS."""
+        return self.ids if self.cut else self.ids[:-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Codec:
 
     def __post_init__(self) -> None:
         if self.chat_template and not self.tokenizer.chat_template:
-            raise CapoError("model.chat_template is set, but the model's tokenizer has no chat template.")
+            raise CapoError("model.chat_template is true, but the model's tokenizer has no chat template.")
         longest = max(len(self.label(label)) for label in self.task.labels)
         if longest >= self.max_response_tokens:
             raise CapoError(
@@ -76,17 +75,17 @@ class Codec:
         return self.plain(self.task.label_line(label))
 
     def response(self, annotation: Annotation) -> Response:
-        """Too long a response loses the end of its explanation, and keeps its label and EOS."""
-        ids = self.plain(self.task.response(annotation.label, annotation.explanation))
-        kept = ids[: self.max_response_tokens - 1]
-        return Response((*kept, self.eos), len(self.label(annotation.label)), len(kept) < len(ids))
+        """Too long a response keeps its label and loses its end. It has no EOS, since the person did not stop there."""
+        ids = (*self.plain(self.task.response(annotation.label, annotation.explanation)), self.eos)
+        kept = ids[: self.max_response_tokens]
+        return Response(kept, len(self.label(annotation.label)), len(kept) < len(ids))
 
     def as_cut(self, item: Item) -> Item:
         """The text that is left of its inputs and explanations within the limits."""
 
         def cut(annotation: Annotation) -> Annotation:
             response = self.response(annotation)
-            kept = self.text(response.ids[response.label_length : -1]).partition(": ")[2]
+            kept = self.text(response.text_ids[response.label_length :]).partition(": ")[2]
             return annotation._replace(explanation=kept) if response.cut else annotation
 
         inputs = self._shorten(item.inputs) if self.prompt(item.inputs).cut else item.inputs
@@ -101,11 +100,11 @@ class Codec:
 
     @functools.cached_property
     def mends(self) -> list[str]:
-        """Where the ids differ from what the tokenizer gives unasked. They are among a stage's inputs."""
+        """Where the ids differ from what the tokenizer gives unasked."""
         found = {
             "no EOS after the prompt": self._boundary.appends and not self.chat_template,
             "no space before the response": self._boundary.adds_space,
-            "a fixed date in its chat template": self.chat_template and self._prints_today(),
+            **(chat.mends(self.tokenizer) if self.chat_template else {}),
         }
         return [mend for mend, applies in found.items() if applies]
 
@@ -114,8 +113,7 @@ class Codec:
         tokenizer = copy.deepcopy(self.tokenizer)
         if self._boundary.appends:
             self._boundary.stop_appending(tokenizer)
-        if self.chat_template:
-            tokenizer.chat_template = self._fixed_template
+        tokenizer.chat_template = chat.fixed_template(tokenizer) if self.chat_template else None
         tokenizer.save_pretrained(folder)
 
     @functools.cached_property
@@ -124,24 +122,7 @@ class Codec:
 
     @functools.cached_property
     def _chat_frame(self) -> list[str]:
-        """What the chat template puts before and after a user's turn. It supplies the BOS, if any."""
-        return self._chat(self._fixed_template).split(_PLACEHOLDER)
-
-    @functools.cached_property
-    def _fixed_template(self) -> str:
-        template = self.tokenizer.get_chat_template()
-        opening = _SET_DATE if "date_string" in template else ""
-        return opening + _TODAY.sub(lambda call: repr(_CHAT_DATE.strftime(call[2])), template)
-
-    def _chat(self, template: str) -> str:
-        turn = [{"role": "user", "content": _PLACEHOLDER}]
-        return self.tokenizer.apply_chat_template(
-            turn, chat_template=template, tokenize=False, add_generation_prompt=True
-        )
-
-    def _prints_today(self) -> bool:
-        """Even if it is given a date."""
-        return self._chat(_SET_DATE + self.tokenizer.get_chat_template()) != _PLACEHOLDER.join(self._chat_frame)
+        return chat.frame(self.tokenizer, chat.fixed_template(self.tokenizer))
 
     def _prompt_ids(self, inputs: Mapping[str, str], preamble: str = "") -> Ids:
         text = self.task.prompt(inputs, preamble)

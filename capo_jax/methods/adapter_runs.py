@@ -37,11 +37,10 @@ class Optimizer(Value):
     weight_decay: float
 
     @classmethod
-    def of(cls, config: ConfigDict, learning_rate: float, epochs: float, seed: int) -> Self:
-        own = config.optimizer
-        return cls(
-            learning_rate, epochs, seed, config.batch.rows, own.warmup, own.schedule, own.clip_norm, own.weight_decay
-        )
+    def of(cls, config: ConfigDict, learning_rate: float, epochs: float, seed: int, **others: Any) -> Self:
+        """`others` take the place of `optimizer.*` keys."""
+        own = {key: config.optimizer[key] for key in ("warmup", "schedule", "clip_norm", "weight_decay")}
+        return cls(learning_rate, epochs, seed, config.batch.rows, **own | others)
 
     @property
     def compiled(self) -> tuple[int, float, float]:
@@ -77,17 +76,21 @@ def train(
     for run, record, error in zip(runs, records, errors, strict=True):
         run.before_save()
         run.curve.save()
-        if error:
-            yield error
-        else:
-            final = run.checkpoints.keep_newest()
-            yield record | {"checkpoint": f"{final.parent.name}/{final.name}"}
+        yield error or record | kept(run.checkpoints)
+
+
+def kept(saves: checkpoints.Checkpoints) -> Record:
+    final = saves.keep_newest()
+    return {"checkpoint": f"{final.parent.name}/{final.name}"}
 
 
 def mean_nll(runner: Runner, groups: Sequence[ResponseGroup]) -> Any:
     """None without groups."""
-    tokens = sum(sum(map(len, group.responses)) - sum(group.given) for group in groups)
-    return -sum(map(sum, runner.score(groups))) / tokens if groups else None
+    return -sum(map(sum, runner.score(groups))) / scored_tokens(groups) if groups else None
+
+
+def scored_tokens(groups: Sequence[ResponseGroup]) -> int:
+    return sum(sum(map(len, group.responses)) - sum(group.given) for group in groups)
 
 
 def cost(policy: Policy, stream: RowStream) -> Record:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from capo_jax.console import log
+from capo_jax.data import chat
 from capo_jax.data.encoding import Codec
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError, unknown
@@ -274,11 +275,11 @@ def make_tokenizer(source: Source, texts: Iterable[str]) -> Any:
     return source.load_tokenizer() if source.preset is None else train_tokenizer(texts, vocab_size)
 
 
-def make_codec(source: Source, tokenizer: Any, task: Task, *options: Any) -> Codec:
-    """`options` are those that `codec_options` gives."""
+def make_codec(source: Source, tokenizer: Any, task: Task, template: bool | str, *limits: int) -> Codec:
+    """The last arguments are those that `codec_options` gives."""
     if tokenizer.eos_token_id is None:
         raise CapoError(f"The tokenizer of {source.name} has no EOS token, so a response cannot end.")
-    return Codec(tokenizer, task, *options)
+    return Codec(tokenizer, task, chat.uses_template(template, tokenizer, source.config), *limits)
 
 
 def codec_options(config: ConfigDict) -> tuple:

@@ -13,10 +13,11 @@ from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import HUMAN
 from capo_jax.evaluation.metrics import style
 from capo_jax.methods.backbone import Backbone, Model, execution_of
-from capo_jax.methods.decoder.decoding import at_temperature
-from capo_jax.methods.inputs import Inputs, Items
+from capo_jax.methods.decoder.decoding import Decoding, at_temperature, without_text
+from capo_jax.methods.decoder.trained import POOLED
+from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.method import Method
-from capo_jax.methods.scoring import Fitting, LabelItems, Score, ScoreAnswers, ScoreFloors, ScorePoint
+from capo_jax.methods.scoring import Fitting, LabelItems, Predict, Score, ScoreAnswers, ScoreFloors, ScorePoint
 from capo_jax.methods.table import METHODS
 from capo_jax.settings import registry, validation
 from capo_jax.steps.executor import Graph
@@ -38,7 +39,10 @@ def validate(config: ConfigDict) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
+    """`choices` are the steps that chose the inputs' tuned settings."""
+
     inputs: Inputs
+    choices: tuple[Step, ...] = ()
 
     @property
     def config(self) -> ConfigDict:
@@ -73,14 +77,14 @@ class Experiment:
         """Finds what the data makes impossible before any weights load, and not after hours of SFT."""
         cell, corpus = self.inputs, self.inputs.corpus
         _ = cell.annotators, cell.contrast_policy, meshes.make_mesh(**self.config.mesh)
+        for method in self.methods:
+            method.check(cell)
         for split in self.config.eval.splits:
             if not self.label_items(split).evaluator(split).scored:
                 raise CapoError(
                     f"{corpus.name} has no {split} item by the annotators to train. "
                     "Change eval.splits, or split all items anew with data.folds=10."
                 )
-        for method in self.methods:
-            method.check(cell)
         items = (item for own in corpus.splits.values() for item in own)
         if cell.swaps and not cell.origin and not any(cell.swaps.twin(item.inputs) for item in items):
             raise CapoError(f"No item of {corpus.name} has a term of {self.config.fairness.swaps}.")
@@ -127,24 +131,49 @@ class Experiment:
     @functools.cached_property
     def steps(self) -> list[Step]:
         """Each after those that it needs, and scoring last."""
-        return with_needs([*self.own_steps, *(step for score in self.scores for step in score.needs), *self.scores])
+        scored = (step for score in self.scores for step in score.needs)
+        return with_needs([*self.choices, *self.own_steps, *scored, *self.scores])
+
+    @functools.cached_property
+    def served(self) -> tuple[str, ...]:
+        """The targets whom some method serves."""
+        names = {name for method in self.methods for name in method.targets(self.inputs)}
+        return tuple(name for name in self.inputs.annotators if name in names)
 
     def label_items(self, split: str) -> LabelItems:
         """Annotators whom training never saw are scored only if every method of the run can answer for them."""
         cell = self.inputs
-        targets = cell.annotators if any(method.answers for method in self.methods) else self.config.data.annotators
+        targets = self.served if any(method.answers for method in self.methods) else self.config.data.annotators
         return LabelItems(cell.corpus.task, cell.held_out(split), tuple(targets))
+
+    def score_of(self, method: Method, split: str) -> ScoreAnswers:
+        cell = self.inputs
+        own, figures = tuple(method.predictions(cell, split)), tuple(method.figures(cell))
+        pooled = self._pooled(split) if isinstance(method, Decoding) and method is not POOLED else ()
+        return ScoreAnswers("score", "", method.name, split, *self._judging(split), own, figures=figures, pooled=pooled)
+
+    def _pooled(self, split: str) -> tuple[Predict, ...]:
+        """The pooled model's likelihoods, if the cell trains that model."""
+        cell = self.inputs
+        if POOLED in self.methods:
+            return tuple(POOLED.predictions(cell, split))
+        if not any(step.title == POOLED.name for step in self.own_steps):
+            return ()
+        return tuple(without_text(POOLED.prediction(cell, n, split)) for n in self.served if cell.held_out(split, n))
+
+    def _judging(self, split: str) -> tuple[Fitting, tuple, frozenset[str]]:
+        absent = frozenset(name for _, names in self.skipped.values() for name in names)
+        metrics = tuple(filter(None, (registry.find("metric", name) for name in self.config.eval.metrics)))
+        read = {name: own for name, own in self.inputs.whole_splits.items() if name != "test" or split == "test"}
+        return Fitting(self.inputs.corpus.task, read, self.text_encoder), metrics, absent
 
     def _scores(self, split: str) -> Iterator[Score]:
         cell, options = self.inputs, self.config.eval
         if answers := {method: own for method in self.methods if (own := tuple(method.predictions(cell, split)))}:
-            absent = frozenset(name for _, names in self.skipped.values() for name in names)
-            metrics = tuple(filter(None, (registry.find("metric", name) for name in options.metrics)))
-            judged = split, self._fitting, metrics, absent
-            human = {name: cell.held_out(split, name) for name in cell.annotators}
-            yield ScoreAnswers("score", "", HUMAN, *judged, human=human)
-            for method, own in answers.items():
-                yield ScoreAnswers("score", "", method.name, *judged, own, figures=tuple(method.figures(cell)))
+            judged, human = (split, *self._judging(split)), {name: cell.held_out(split, name) for name in self.served}
+            if options.samples or not all(isinstance(method, Decoding) for method in answers):  # There is text.
+                yield ScoreAnswers("score", "", HUMAN, *judged, human=human)
+            yield from (self.score_of(method, split) for method in answers)
             for method, own in answers.items():
                 has_curve = options.temperatures and method.tempers and method.name in (options.curves or [method.name])
                 for temperature in sorted({1.0, *options.temperatures}) if has_curve else ():
@@ -152,11 +181,6 @@ class Experiment:
                     yield ScorePoint("score", "", method.name, *judged, tempered, temperature=temperature)
         yield ScoreFloors("score", "", HUMAN, split, scored := self.label_items(split))
         yield from filter(None, (method.label_score(cell, split, scored) for method in self.methods))
-
-    @functools.cached_property
-    def _fitting(self) -> Fitting:
-        corpus = self.inputs.whole_corpus
-        return Fitting(corpus.task, Items(corpus.splits["train"]), self.text_encoder)
 
 
 def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:

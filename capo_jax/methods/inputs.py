@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from ml_collections import ConfigDict
@@ -21,6 +21,7 @@ from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import LanguageModel, Model, codec_options, find_source, make_codec, make_tokenizer
 from capo_jax.models.sources import Source
 from capo_jax.settings import registry
+from capo_jax.settings.config import Settings, flatten, make_config
 from capo_jax.steps.description import Describer
 
 DEFAULT_ENCODER = "google-bert/bert-base-uncased"
@@ -57,7 +58,8 @@ class Library:
     def _corpus(self, source: str, options: ReadOptions, fold: int, folds: int, test: str) -> Corpus:
         corpus = self.given or load_corpus(source, options)
         corpus = corpus.fold(fold, folds) if folds else corpus
-        return tested_on(corpus, test, options) if test else corpus
+        corpus = tested_on(corpus, test, options) if test else corpus
+        return corpus if self.given else corpus.without_leaks()
 
     def _source(self, name: str, revision: str = "") -> Source:
         return dataclasses.replace(find_source(name, revision), dry=self.dry)
@@ -77,12 +79,27 @@ class Inputs:
 
     Attributes:
         origin: The model of another work directory, for `capo adapt` to go on from.
+        tuned: By method, the settings that a search chose or is trying for it.
     """
 
     config: ConfigDict
     library: Library = dataclasses.field(default_factory=Library)
     origin: Any = None
+    tuned: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     remembered: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def having(self, tuned: Mapping[str, Settings]) -> "Inputs":
+        """With other settings for some methods. It shares all that has been found."""
+        other = dataclasses.replace(self, tuned={**self.tuned, **tuned})
+        vars(other).update(vars(self) | {"tuned": other.tuned})
+        return other
+
+    def config_of(self, method: str) -> ConfigDict:
+        if not (own := self.tuned.get(method)):
+            return self.config
+        if (key := ("config", *own.items())) not in self.remembered:
+            self.remembered[key] = make_config(flatten(self.config) | own)
+        return self.remembered[key]
 
     @property
     def whole_corpus(self) -> Corpus:
@@ -94,6 +111,7 @@ class Inputs:
         data = self.config.data
         corpus = self.whole_corpus.first(data.max_items) if data.max_items else self.whole_corpus
         corpus, count = corpus.train_fraction(data.train_fraction, self.config.seed), self.config.adapt.annotations
+        corpus = corpus.per_annotator(data.per_annotator, self.config.seed, data.annotators)
         return corpus.limited(data.annotators, count, self.config.seed) if count else corpus
 
     @functools.cached_property
@@ -106,8 +124,21 @@ class Inputs:
         return dataclasses.replace(self.corpus, splits=splits)
 
     @functools.cached_property
+    def regulars(self) -> Corpus:
+        """The pool, without those who have fewer than `data.min_annotations` in all of the training split."""
+        written, least = self.whole_corpus.annotations_written, self.config.data.min_annotations
+        if least <= 1:
+            return self.pool
+        splits = {split: keeping(own, lambda _, n: written[n] >= least) for split, own in self.pool.splits.items()}
+        return dataclasses.replace(self.pool, splits=splits)
+
+    @functools.cached_property
     def splits(self) -> dict[str, Items]:
         return {split: Items(items) for split, items in self.corpus.splits.items()}
+
+    @functools.cached_property
+    def whole_splits(self) -> dict[str, Items]:
+        return {split: Items(items) for split, items in self.whole_corpus.splits.items()}
 
     @functools.cached_property
     def swaps(self) -> Swaps | None:
@@ -172,10 +203,18 @@ def by_owner(items: Any) -> dict[str, Items]:
 
 def once_a_cell(function: Function) -> Function:
     """For a method's function of (self, cell, ...), which others ask again and again. A method holds no state."""
+    return _once(function, lambda cell: repr(cell.tuned))
 
+
+def once_for_the_data(function: Function) -> Function:
+    """The same, for one that reads no setting which can be tuned."""
+    return _once(function, lambda _: "")
+
+
+def _once(function: Function, version: Callable[[Inputs], str]) -> Function:
     @functools.wraps(function)
     def remembering(method: Any, cell: Inputs, *arguments: Any) -> Any:
-        if (key := (function, method, *arguments)) not in cell.remembered:
+        if (key := (function, method, version(cell), *arguments)) not in cell.remembered:
             cell.remembered[key] = function(method, cell, *arguments)
         return cell.remembered[key]
 

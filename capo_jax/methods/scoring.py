@@ -8,7 +8,8 @@ from capo_jax import storage
 from capo_jax.console import log
 from capo_jax.data.tasks import Task
 from capo_jax.evaluation.evaluator import Evaluator, LabelEvaluator, Scores
-from capo_jax.evaluation.metrics.answers import Case, Fitted, ItemAnswer
+from capo_jax.evaluation.metrics.answers import Case, ItemAnswer
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.metrics.table import Metric
 from capo_jax.evaluation.predictions import Prediction
 from capo_jax.methods.backbone import Model
@@ -44,16 +45,16 @@ class Predict(Step):
 
 
 class Fitting(Value):
-    """What the evaluators are fitted on."""
+    """What the evaluators of one split are fitted on. Those of dev are not given the test items."""
 
     task: Task
-    train: Items
+    splits: Mapping[str, Items]
     encoder: Model | None
 
 
 @functools.lru_cache(2)
-def _fitted(fitting: Fitting) -> Fitted:
-    return Fitted(fitting.task, fitting.train, Embedder(fitting.encoder.source) if fitting.encoder else None)
+def _fitted(fitting: Fitting, split: str) -> Fitted:
+    return Fitted(fitting.task, fitting.splits, split, Embedder(fitting.encoder.source) if fitting.encoder else None)
 
 
 class Score(Step):
@@ -83,6 +84,7 @@ class ScoreAnswers(Score):
         absent: Annotators whom some method of the cell skips.
         human: By annotator, the items on which their own text is scored, in the place of `predictions`.
         figures: Steps whose records have "figures" of the method's own, for their owners.
+        pooled: The pooled model's predictions, against which a personal model's are measured.
     """
 
     fitting: Fitting
@@ -91,22 +93,26 @@ class ScoreAnswers(Score):
     predictions: tuple[Predict, ...] = ()
     human: Mapping[str, Items] | None = None
     figures: tuple[Step, ...] = ()
+    pooled: tuple[Predict, ...] = ()
 
     def add_to(self, scores: Scores, context: Context) -> None:
         cases, evaluator = self.cases(context), self.evaluator()
         figures = {step.owner: context.store[step].record["figures"] for step in self.figures}
         evaluator.score(cases, self.method, self.split, scores, figures)
-        scores.generations += self._generations([case for case in cases if case.prediction], evaluator.fitted)
+        with_text = [case for case in cases if case.prediction and case.prediction.greedy]
+        scores.generations += self._generations(with_text, evaluator.fitted)
 
     def cases(self, context: Context) -> list[Case]:
         own = [Case(name, item) for name, items in (self.human or {}).items() for item in items]
-        return own + [case for step in self.predictions for case in step.cases(context)]
+        pooled = {(c.annotator, c.item.id): c.prediction for step in self.pooled for c in step.cases(context)}
+        cases = (case for step in self.predictions for case in step.cases(context))
+        return own + [case._replace(pooled=pooled.get((case.annotator, case.item.id))) for case in cases]
 
     def evaluator(self) -> Evaluator:
         def entry(own: Registered) -> Metric:
             return Metric(own.name, ItemAnswer, lambda a: [own(text, a.references) for text in a.texts], needs="texts")
 
-        return Evaluator(_fitted(self.fitting), list(map(entry, self.metrics)), self.absent)
+        return Evaluator(_fitted(self.fitting, self.split), list(map(entry, self.metrics)), self.absent)
 
     def _generations(self, cases: Sequence[Case], fitted: Fitted) -> Iterator[Record]:
         """The greedy label and the first sample, beside the human's, for people to read."""

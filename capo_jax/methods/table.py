@@ -60,7 +60,7 @@ METHODS = _Methods()
 
 
 def claims(names: Sequence[str]) -> list[tuple[str, str]]:
-    """(method, control), among the methods that ran. The first is the primary comparison."""
+    """(method, control), among the methods that ran, the fairest control first."""
     return [(name, control) for name in names for control in METHODS[name].controls if control in names]
 
 

@@ -26,7 +26,16 @@ def peft_tensors(model: Transformer, adapter: Tree) -> Iterator[tuple[str, np.nd
             )
 
 
-def write_peft_adapter(policy: Policy, adapter: Tree, base_name: str, folder: pathlib.Path, revision: str = "") -> None:
+def tempered_norm(model: Transformer, params: Tree, temperature: float) -> Tree:
+    """The weights to replace so that the logits are divided by `temperature`."""
+    own = params[model.LAST_NORM]
+    return {model.LAST_NORM: {name: np.asarray(weight, np.float32) / temperature for name, weight in own.items()}}
+
+
+def write_peft_adapter(
+    policy: Policy, adapter: Tree, base_name: str, folder: pathlib.Path, revision: str = "", replaced: Tree = None
+) -> None:
+    """`replaced` are top-level modules whose weights take the place of the base's."""
     layers = adapter["lora"][policy.model.STACK]
     rank = next(iter(layers.values()))["a"].shape[2]  # A blend's is the sum of its adapters'.
     config = {
@@ -39,10 +48,12 @@ def write_peft_adapter(policy: Policy, adapter: Tree, base_name: str, folder: pa
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted(name.rpartition(".")[2] for name in layers),
+        **({"modules_to_save": [policy.model.PREFIX + name for name in replaced]} if replaced else {}),
         "inference_mode": True,
     }
     _write_json(folder / "adapter_config.json", config)
-    _write_tensors(folder / "adapter_model.safetensors", dict(peft_tensors(policy.model, adapter)))
+    whole = {f"base_model.model.{name}": weight for name, weight in named_tensors(policy.model, replaced or {})}
+    _write_tensors(folder / "adapter_model.safetensors", dict(peft_tensors(policy.model, adapter)) | whole)
 
 
 def write_model(model: Transformer, params: Tree, config: Mapping[str, Any], folder: pathlib.Path) -> None:

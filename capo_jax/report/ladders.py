@@ -3,24 +3,30 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
+from capo_jax import pages
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.evaluation.statistics import intervals
 from capo_jax.evaluation.statistics.intervals import Interval, Resampled
 from capo_jax.methods import table
 from capo_jax.methods.table import METHODS
+from capo_jax.report import receipts
 from capo_jax.report.comparisons import main_metric
-from capo_jax.report.selection import Group, Selector, tuned_keys
+from capo_jax.report.faults import Faults
+from capo_jax.report.selection import Group, Selector, favours_caricature, replicate, scoring, shares, tuned_keys
 from capo_jax.settings.config import shown
-from capo_jax.workdir.results import REPLICATE_KEYS, Results
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.results import Results
 
-# Settings that change the question. They make another ladder, and are never tuned.
+AMOUNT_KEYS = ("data.per_annotator", "data.train_fraction")
+# Settings that change the question. They make another ladder, as amounts of data do, and are never tuned.
 _QUESTION_KEYS = (
-    *("data.annotators", "data.max_items", "data.train_fraction", "data.folds", "eval.max_items"),
+    *("data.annotators", "data.max_items", "data.folds", "eval.max_items"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
     *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
@@ -35,6 +41,7 @@ class Rung:
         scores: The column `cell` names the seed and fold, so methods from different cells pair up.
         temperatures: Likewise.
         cells: The numbers of those that it is read from.
+        examples: The training annotations of a scored annotator, on average. NaN if they are not on record.
     """
 
     scores: pd.DataFrame
@@ -42,6 +49,8 @@ class Rung:
     totals: pd.DataFrame
     bootstrap: intervals.Bootstrap
     cells: set[int]
+    faults: Faults
+    examples: float
     is_tuned: bool = False
     _estimates: dict[tuple, dict[str, Resampled]] = dataclasses.field(default_factory=dict)
 
@@ -59,6 +68,16 @@ class Rung:
         if (key := (method, baseline, annotator)) not in self._estimates:
             self._estimates[key] = {name[2]: own for name, own in self._table.each([(method, baseline)], annotator)}
         return self._estimates[key].get(metric)
+
+    def seed_means(self, metric: str, method: str) -> np.ndarray:
+        return self._table.seed_means(method, metric)
+
+    @property
+    def tokens(self) -> float:
+        """Of the responses of `examples`, going by the length of the held-out ones."""
+        if not {"tokens", "responses"} <= set(self.scores) or not self.scores.responses.sum():
+            return math.nan
+        return float(self.examples * self.scores.tokens.sum() / self.scores.responses.sum())
 
     def interval(self, metric: str, method: str, annotator: str = EVERYONE) -> Interval:
         """With no bounds for a figure of a whole set, and all NaN for one that the method does not have."""
@@ -79,7 +98,8 @@ class Rung:
         return next(iter(self.totals.model[self.totals.method == method]), self.model)
 
     def flops(self, method: str) -> float:
-        return self._means["training_flops"].get((method, EVERYONE, "label_accuracy"), math.nan)
+        flops = self._means["training_flops"]
+        return flops.get((method, EVERYONE, "nll"), flops.get((method, EVERYONE, "label_accuracy"), math.nan))
 
     @functools.cached_property
     def _table(self) -> intervals.ScoreTable:
@@ -92,16 +112,40 @@ class Rung:
 
 @dataclasses.dataclass(frozen=True)
 class Ladder:
-    name: str
-    rungs: list[Rung]  # Smallest first.
+    """
+    Attributes:
+        series: The name that it shares with ladders that differ only in their amount of data.
+        rungs: Smallest first.
+        amount: The settings of that amount, if the sweep varies it.
+    """
+
+    series: str
+    rungs: list[Rung]
+    amount: str = ""
+
+    @functools.cached_property
+    def name(self) -> str:
+        if self.amount and not math.isnan(self.examples):
+            return f"{self.series}, {shown_amount(self.examples, self.tokens)} each"
+        return ", ".join(filter(None, [self.series, self.amount]))
+
+    @functools.cached_property
+    def examples(self) -> float:
+        """One figure for all sizes, whose seeds may draw slightly different amounts."""
+        return float(np.mean([rung.examples for rung in self.rungs]).round(1))
+
+    @property
+    def tokens(self) -> float:
+        return float(np.mean([rung.tokens for rung in self.rungs]))
 
     def points(self, metric: str, method: str, baseline: str | None = None) -> list[tuple[Rung, Resampled]]:
-        return [(rung, point) for rung in self.rungs if (point := rung.estimate(metric, method, baseline))]
+        rungs = (rung for rung in self.rungs if not rung.faults.leave_nothing(method, baseline or "", metric))
+        return [(rung, point) for rung in rungs if (point := rung.estimate(metric, method, baseline))]
 
 
 @dataclasses.dataclass
 class Findings:
-    """The finished cells of one data set, on test if all have it and on dev otherwise.
+    """The finished cells of one data set, on one split.
 
     Attributes:
         selection: The dev metric by which settings are chosen. By default, the cells' `report.select`.
@@ -126,7 +170,17 @@ class Findings:
 
     @functools.cached_property
     def split(self) -> str:
-        return "test" if all("test" in cells[0].settings["eval.splits"] for cells in self.groups) else "dev"
+        """Test, unless some model has no setting whose seeds all scored it, and dev can stand in."""
+        models = {
+            split: {cells[0].settings["model.name"] for cells in self.groups if shares(cells, split)}
+            for split in ("dev", "test")
+        }
+        return "dev" if models["dev"] - models["test"] else "test"
+
+    @functools.cached_property
+    def shown(self) -> list[Group]:
+        """Each group's cells that scored the split. All tables and figures are of these."""
+        return [own for cells in self.groups if (own := scoring(cells, self.split))]
 
     @functools.cached_property
     def methods(self) -> list[str]:
@@ -134,7 +188,7 @@ class Findings:
 
     @functools.cached_property
     def answering_groups(self) -> list[Group]:
-        return [cells for cells in self.groups if _answers(cells) and self.split in cells[0].settings["eval.splits"]]
+        return list(filter(_answers, self.shown))
 
     @functools.cached_property
     def answering(self) -> list[str]:
@@ -168,28 +222,30 @@ class Findings:
     def selector(self) -> Selector:
         stored = (cell.settings["report.select"] for cells in self.groups[::-1] for cell in cells)
         asked = self.selection or next(filter(None, stored), "")
+        if favours_caricature(asked):
+            return Selector(self.results, "", warnings=[f"{asked} favours caricature, so NLL chooses any settings."])
         if asked and not (asked in self.metrics and asked in self.results.scores):
-            warning = f"Its items have no {asked}, so any settings are chosen by {self.main_metric}."
-            return Selector(self.results, "", self.main_metric, warnings=[warning])
-        return Selector(self.results, asked, self.main_metric)
+            return Selector(self.results, "", warnings=[f"Its items have no {asked}, so NLL chooses any settings."])
+        return Selector(self.results, asked)
 
     @functools.cached_property
     def ladders(self) -> list[Ladder]:
         """Never across families, across LoRA and full tuning, or across amounts of data."""
-        sorted_groups: dict[str, dict[str, list[Group]]] = {}
+        sorted_groups: dict[tuple[str, str], dict[str, list[Group]]] = {}
         for cells in self.groups:
             settings, varied = cells[0].settings, cells[0].varied
-            if self.split in settings["eval.splits"]:
+            if scoring(cells, self.split):
                 model, family = self.results.totals_of(cells, self.split)[["model", "family"]].iloc[0]
                 tuning = "LoRA" if settings["lora.rank"] else "full tuning"
                 if not _answers(cells):
                     tuning = "fine-tuned" if settings["encoder.learning_rate"] else "frozen"
                 question = [f"{key}={shown(varied[key])}" for key in _QUESTION_KEYS if key in varied]
                 name = ", ".join([family, tuning, *question])
-                sorted_groups.setdefault(name, {}).setdefault(model, []).append(cells)
+                amount = ", ".join(f"{key}={shown(varied[key])}" for key in AMOUNT_KEYS if key in varied)
+                sorted_groups.setdefault((name, amount), {}).setdefault(model, []).append(cells)
         return [
-            Ladder(name, sorted(map(self._choose_rung, models, models.values()), key=lambda rung: rung.parameters))
-            for name, models in sorted_groups.items()
+            Ladder(name, sorted(map(self._choose_rung, own, own.values()), key=lambda rung: rung.parameters), amount)
+            for (name, amount), own in sorted_groups.items()
         ]
 
     @property
@@ -198,26 +254,41 @@ class Findings:
 
     def rung(self, chosen: Mapping[str, Group], is_tuned: bool = False) -> Rung:
         """From the cells that each method is to be read from."""
+        chosen = {method: scoring(cells, self.split) for method, cells in chosen.items()}
+        cells = {cell.number: replicate(cell) for own in chosen.values() for cell in own}
         frames = (self.results.scores, self.results.temperatures, self.results.totals)
-        scores, temperatures, totals = (self._rows(frame, chosen) for frame in frames)
-        cells = {cell.number for own in chosen.values() for cell in own}
-        return Rung(scores, temperatures, totals, self.bootstrap, cells, is_tuned)
+        rows = [self._rows(frame, chosen) for frame in frames]
+        faults = Faults.find(rows[-1], self.results.receipts)
+        scores, temperatures, totals = (
+            own.assign(cell=own.cell.map(cells), seed=self.results.seeds_of(own)) for own in rows
+        )
+        examples = self._examples(next(iter(chosen.values()))[0], cells.keys(), scores)
+        return Rung(scores, temperatures, totals, self.bootstrap, set(cells), faults, examples, is_tuned)
+
+    def _examples(self, cell: Cell, numbers: Collection[int], scores: pd.DataFrame) -> float:
+        """Of the annotators whom every method serves."""
+        methods = scores[scores.annotator != EVERYONE].groupby("annotator").method.nunique()
+        served = methods.index[methods == methods.max()]
+        own = (receipt for receipt in self.results.receipts if receipt["cell"] in numbers and "splits" in receipt)
+        counts = [count for receipt in own for count in receipts.annotations_written(receipt, served)]
+        most = cell.settings["data.per_annotator"] or math.nan
+        return float(np.fmin(counts, most).mean()) if counts else most
 
     def _rows(self, frame: pd.DataFrame, chosen: Mapping[str, Group]) -> pd.DataFrame:
-        cells = {cell.number: cell.settings for cells in chosen.values() for cell in cells}
-        frame = frame[frame.cell.isin(cells) & (frame.split == self.split)]
-        rows = pd.concat(
-            frame[(frame.method == method) & frame.cell.isin([cell.number for cell in own])]
-            for method, own in chosen.items()
-        )
-        replicates = {index: "/".join(str(own[key]) for key in REPLICATE_KEYS) for index, own in cells.items()}
-        return rows.assign(cell=rows.cell.map(replicates), seed=self.results.seeds_of(rows))
+        numbers = {method: [cell.number for cell in cells] for method, cells in chosen.items()}
+        frame = frame[frame.cell.isin(set().union(*numbers.values())) & (frame.split == self.split)]
+        return pd.concat(frame[(frame.method == method) & frame.cell.isin(own)] for method, own in numbers.items())
 
     def _choose_rung(self, model: str, groups: list[Group]) -> Rung:
         chosen = {HUMAN: max(groups, key=lambda cells: (_answers(cells), len(cells)))} | self.selector.choose(
             model, groups
         )
-        return self.rung(chosen, bool(tuned_keys([cells[0].settings for cells in groups])))
+        searched = set(self.results.tuning.get("cell", ())) & {cell.number for cells in groups for cell in cells}
+        return self.rung(chosen, bool(searched or tuned_keys([cells[0].settings for cells in groups])))
+
+
+def shown_amount(examples: float, tokens: float) -> str:
+    return f"{examples:,.0f} examples" + ("" if math.isnan(tokens) else f" ({pages.compact(round(tokens))} tokens)")
 
 
 def _answers(cells: Group) -> bool:

@@ -1,8 +1,10 @@
 """The report's page, section by section."""
 
 import dataclasses
+import functools
 import itertools
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 from etils import epath
@@ -14,29 +16,39 @@ from capo_jax.errors import CapoError, Damaged, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, headline_pairs
-from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, receipts, verdicts
+from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, laws, receipts, tuning, verdicts
 from capo_jax.report.ladders import Findings
+from capo_jax.report.selection import favours_caricature
 from capo_jax.report.writer import Writer
+from capo_jax.scaling.laws import LEAST
 from capo_jax.settings.config import shown
 from capo_jax.storage import Record
 from capo_jax.workdir.cells import Cell, read_scores
 from capo_jax.workdir.results import REPLICATE_KEYS, Results
 
+LAWS_FILE = "laws.csv"
+
 _ITEMS_SHOWN = 5
 _CELLS_SHOWN = 10
 _INTERVALS = (
     "Intervals are paired, at 95%. Where several seeds ran they cover seeds and held-out items, and otherwise items "
-    "only. The primary comparison stands alone. Any other is called detectable only after a correction."
+    "only. Those over people also cover the choice of annotators. The primary comparison stands alone. Any other is "
+    "called detectable only after a correction."
 )
 
 
-def write_report(results: Results, selection: str = "") -> tuple[epath.Path, list[str]]:
-    """Returns the page's path and its opening sentences. Figures of results need only the top-level files."""
+def write_report(results: Results, selection: str = "", sizes: Sequence[float] = ()) -> tuple[epath.Path, list[str]]:
+    """Returns the page's path and its opening sentences. Laws predict for `sizes`, in parameters.
+
+    Figures of results need only the top-level files.
+    """
     workdir, finished = results.workdir, set(results.totals.cell)
     if not finished:
         raise CapoError(f"No cell of {workdir.root} has finished, so there is nothing to report.")
     if selection and selection not in item_scores.metric_names(results.scores):
         raise unknown("metric to select by", selection, item_scores.metric_names(results.scores))
+    if favours_caricature(selection):
+        raise CapoError(f"{selection} would choose the worst caricature. Leave --select out, to choose by dev NLL.")
     parts = itertools.product(range(len(results.versions)), results.totals.dataset.unique())
     datasets = [own for version, name in parts if (own := Findings(results, name, selection, version)).groups]
     sentences = [
@@ -46,6 +58,10 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
         if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
     ]
+    fitted = [series for findings in datasets for series in laws.fit(findings)]
+    if sizes and not fitted:
+        raise CapoError(f"--predict needs a law, and no ladder of {workdir.root} has a loss at {LEAST} sizes.")
+    sentences = [*dict.fromkeys(sentences), *(text for series in fitted for text in laws.sentences(series, sizes))]
 
     page = pages.Page(f"Scaling report: {workdir.name}")
     writer = Writer(page, workdir.root / "report")
@@ -63,8 +79,9 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
         for findings in datasets:
             is_alone = not findings.version and results.totals.dataset.nunique() == 1
             suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
-            of_answers = (_gains, _costs, _crowd, _levels, _ablations) if findings.answering else ()
-            for section in (*of_answers, _labels, _choices, _receipts, _curves, _generations):
+            own_laws = functools.partial(_laws, fitted=[x for x in fitted if x.findings is findings], sizes=sizes)
+            of_answers = (_gains, own_laws, _costs, _crowd, _levels, _ablations) if findings.answering else ()
+            for section in (*of_answers, _labels, _tuning, _choices, _receipts, _curves, _generations):
                 try:
                     section(dataclasses.replace(writer, suffix=suffix), findings)
                 except Damaged as error:  # Only curves and generations read more than the tables.
@@ -72,6 +89,10 @@ def write_report(results: Results, selection: str = "") -> tuple[epath.Path, lis
                     page.text(f"A section is left out. {error}", "warning")
     page.heading("Cells")
     writer.table("cells", (_cell_row(results, cell, cell.number in finished) for cell in workdir.cells))
+    if rows := [row for series in fitted for row in laws.law_rows(series)]:
+        storage.write_sheet(workdir.root / LAWS_FILE, list(rows[0]), rows)
+    else:
+        storage.remove(workdir.root / LAWS_FILE)
     return writer.finish(), sentences
 
 
@@ -81,16 +102,38 @@ def _gains(writer: Writer, findings: Findings) -> None:
         about = (f"{name} is {METHODS[name].title}." for _, name in findings.claims if METHODS[name].title)
         caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
         writer.figure("gains", figures.gains(findings), caption)
-        shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high", "items", "seeds"]
-        writer.page.table(shown_columns, ([row[name] for name in shown_columns] for row in rows if row["primary"]))
-        writer.table("gains", rows, "Above is the primary comparison. All of them, with their corrections")
+        shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high"]
+        shown_columns += ["low_people", "high_people", "detectable", "items", "seeds"]
+        beside = (" - ".join(findings.claims[0]), findings.main_metric)
+        first = [row for row in rows if row["primary"]]
+        first += [row for row in rows if (row["comparison"], row["metric"]) == beside and not row["primary"]]
+        shown_columns += ["fault"] * any(row["fault"] for row in first)
+        writer.page.table(shown_columns, ([row[name] for name in shown_columns] for row in first))
+        writer.table("gains", rows, "Above are NLL, which is primary, and the paper's measure. All, with corrections")
     rows = [row for ladder in findings.ladders for row in gains.fit_rows(findings, ladder)]
     writer.table("fits", rows, "Trends with size. A slope is for each tenfold growth, and with one seed is no claim")
 
 
+def _laws(writer: Writer, findings: Findings, fitted: Sequence[laws.Series], sizes: Sequence[float]) -> None:
+    if fitted:
+        writer.page.heading(f"{findings.name}: laws")
+    for number, series in enumerate(own for own in fitted if own.methods):
+        amounts = " Each line has its number of examples, and the band is of the most." * (len(series.ladders) > 1)
+        caption = (
+            f"{series.name}, on {findings.split}. Points are seeds. The band covers items, seeds and the law's own "
+            f"misfit, at 95%. The cross is what a law predicts for the last point without having seen it.{amounts}"
+        )
+        writer.figure(f"laws-{number}", laws.figure(series, sizes), caption)
+    predictions = [row for series in fitted for row in laws.prediction_rows(series, sizes)]
+    if of_nll := [row for row in predictions if row["metric"] == "nll"]:
+        writer.page.table(list(of_nll[0]), (list(row.values()) for row in of_nll))
+    writer.table("predictions", predictions, "The predictions for every loss")
+    writer.table("laws", (row for series in fitted for row in laws.law_rows(series)), "Each law, and its backtest")
+
+
 def _costs(writer: Writer, findings: Findings) -> None:
     human = "The human's own level is dashed: above it is exaggeration."
-    if findings.main_metric == "attribution" and any(gains.primary_claim(findings, each) for each in findings.ladders):
+    if findings.main_metric == "attribution" and any(gains.ran(findings, each) for each in findings.ladders):
         caption = f"Attribution against its cost. {human} NLL compares only within one tokenizer."
         writer.figure("trade_off", figures.trade_off(findings), caption)
     if rows := [row for ladder in findings.ladders for row in gains.temperature_rows(findings, ladder)]:
@@ -104,7 +147,7 @@ def _crowd(writer: Writer, findings: Findings) -> None:
         rung = ladder.rungs[-1]
         ran = (each for each in findings.results.receipts if each["cell"] in rung.cells)
         written = pd.DataFrame(list(map(crowd.items_labelled, ran))).mean()
-        pairs, metrics = headline_pairs(findings.answering), [findings.main_metric, "nll"]
+        pairs, metrics = headline_pairs(findings.answering), list(dict.fromkeys([findings.main_metric, "nll"]))
         if len(written) <= crowds.CROWD:
             continue
         if rows := list(crowd.band_rows(rung.scores, written.round().astype(int).to_dict(), pairs, metrics)):
@@ -112,6 +155,23 @@ def _crowd(writer: Writer, findings: Findings) -> None:
             caption = "The gain against how much each annotator wrote, over those whom both methods serve."
             writer.figure(f"crowd-{number}", crowd.figure(rows), caption)
             writer.table(f"crowd-{number}", rows, "The bands")
+
+
+def _tuning(writer: Writer, findings: Findings) -> None:
+    tuned = [(own, rows) for own in findings.ladders if len(rows := tuning.trials(findings.results.tuning, own))]
+    if tuned:
+        writer.page.heading(f"{findings.name}: tuning")
+    for number, (ladder, rows) in enumerate(tuned):
+        caption = (
+            f"{ladder.name}. A dot is a trial, and a ring the winner. "
+            "A cross at the top diverged, was stopped early, or lies far above."
+        )
+        writer.figure(f"tuning-{number}", tuning.figure(rows), caption)
+    choices = [row for ladder, rows in tuned for row in tuning.choice_rows(rows, ladder)]
+    for row in (row for row in choices if row["on the edge"] == "yes"):
+        place = f"For {row['method']} on {row['model']}, the best {row['key']} ({row['setting']})"
+        writer.page.text(f"{place} lies on the edge of what was tried.", "warning")
+    writer.table("tuning", choices, "The winners")
 
 
 def _choices(writer: Writer, findings: Findings) -> None:
@@ -139,7 +199,7 @@ def _labels(writer: Writer, findings: Findings) -> None:
 
 
 def _receipts(writer: Writer, findings: Findings) -> None:
-    cells = {cells[0].number: cells[0] for cells in findings.groups[:_CELLS_SHOWN]}
+    cells = {cells[0].number: cells[0] for cells in findings.shown[:_CELLS_SHOWN]}
     for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
         cell = cells[receipt["cell"]]
         if number == 0:
@@ -167,7 +227,7 @@ def _levels(writer: Writer, findings: Findings) -> None:
     writer.figure("parameters", figures.metrics_against(findings, metrics, flops=False), f"Against size. {caption}")
     if any(rung.flops(method) > 0 for rung in rungs for method in findings.answering):
         caption = (
-            "The main ones against the FLOPs of all annotators' training, with the stages that a method starts from."
+            "The main ones against the FLOPs of all annotators' training, with the models that a method starts from."
         )
         writer.figure("flops", figures.metrics_against(findings, headline, flops=True), caption)
 
@@ -178,13 +238,13 @@ def _ablations(writer: Writer, findings: Findings) -> None:
         writer.page.heading(f"{findings.name}: ablations")
     for key, rungs in lines:
         writer.figure(f"ablation-{key}", figures.ablation(findings, key, rungs), f"Each {key}, on {findings.split}.")
-    writer.table("ablations", rows, "Each setting minus each other, corrected for their number")
+    writer.table("ablations", rows, "One setting minus another, corrected for their number")
 
 
 def _records(findings: Findings) -> list[tuple[str, Record]]:
     """The title and record of one cell of each setting, where the work directory still has its steps."""
     found = []
-    for cell in (cells[0] for cells in findings.groups):
+    for cell in (cells[0] for cells in findings.shown):
         record = cell.record()
         if record and cell.has_scores(record):
             title = " ".join(f"{key}={shown(value)}" for key, value in cell.varied.items() if key not in REPLICATE_KEYS)
@@ -208,7 +268,7 @@ def _curves(writer: Writer, findings: Findings) -> None:
 
 
 def _generations(writer: Writer, findings: Findings) -> None:
-    for number, (title, record) in enumerate(_records(findings) if findings.answering else []):
+    for number, (title, record) in enumerate(_records(findings) if "parse_rate" in findings.metrics else []):
         if number == 0:
             writer.page.heading(f"{findings.name}: generations")
             writer.page.text(

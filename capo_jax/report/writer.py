@@ -14,7 +14,7 @@ _ROWS_SHOWN = 400
 # The files that a report writes. Any other in its folders is the user's.
 _OWN_FILE = re.compile(
     r"(gains|trade_off|temperatures|fits|choices|labels|label_differences|receipt|sides|metrics|annotators|parameters"
-    r"|flops|ablations?|curves|generations|cuts|cells|crowd)(-.+)?\.(png|pdf|csv|tex)"
+    r"|flops|ablations?|curves|generations|cuts|cells|crowd|laws|predictions|tuning)(-.+)?\.(png|pdf|csv|tex)"
 )
 
 
@@ -28,9 +28,9 @@ class Writer:
     written: set[epath.Path] = dataclasses.field(default_factory=set)
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
-        png = pages.render(figure)
+        png, pdf = pages.render_as(figure, ["png", "pdf"])
         storage.write_bytes(self._path("figures", name, "png"), png)
-        storage.write_bytes(self._path("figures", name, "pdf"), pages.render(figure, "pdf"))
+        storage.write_bytes(self._path("figures", name, "pdf"), pdf)
         self.page.figure(png, caption)
 
     def table(self, name: str, records: Iterable[Record], folded: str = "") -> None:

@@ -161,13 +161,17 @@ class Explain(Predict):
             for item, label in zip(items, labels, strict=True)
         ]
         limit = codec.max_response_tokens - min(len(codec.label(label)) for label in codec.task.labels)
-        texts = runner.generate(prompts, *self.sampling.noise(self), limit, codec.eos, f"{title}, decoding")
+        texts: list[list] = [[] for _ in prompts]
+        if self.sampling.samples:
+            texts = runner.generate(prompts, *self.sampling.noise(self), limit, codec.eos, f"{title}, decoding")
         scores = runner.score([cues.group(item, annotator) for item in items], f"{title}, likelihoods")
         for item, own, label, own_texts, own_scores in zip(items, given, labels, texts, scores, strict=True):
             start = codec.task.label_line(label)
-            greedy, *samples = (Output.parse(codec.task, start + codec.text(t.ids), t.stopped) for t in own_texts)
+            outputs = [Output.parse(codec.task, start + codec.text(t.ids), t.stopped) for t in own_texts]
             likelihoods = [self._likelihood(a, own, s) for a, s in zip(item.annotations, own_scores, strict=True)]
-            yield Prediction(item.id, greedy, samples, list(own.probabilities), likelihoods)
+            yield Prediction(
+                item.id, outputs[0] if outputs else None, outputs[1:], list(own.probabilities), likelihoods
+            )
 
     def _of_split(self, context: Context) -> tuple[Cues, LabelPredictions]:
         """A bridge has its own copy of the classifier's head, which joint training has changed."""
@@ -182,7 +186,7 @@ class Explain(Predict):
         codec = self.explainer.model.codec
         share = given.probabilities[codec.task.labels.index(annotation.label)] / sum(given.probabilities)
         of_label, response = math.log(max(share, 1e-12)), codec.response(annotation)
-        size = len(codec.text(response.ids[:-1]).encode())
+        size = len(codec.text(response.text_ids).encode())
         return Likelihood(of_label + logprob, of_label, len(response.ids), response.label_length, size)
 
 
@@ -225,7 +229,7 @@ class Explainer(Decoding):
         (passport, explainer), sampling = self.training(cell), Sampling(cell.config.seed, 1, temperature)
         place = "predict", annotator, self.name, NEW, items
         step = Explain(*place, explainer, passport, Encoded.of(cell, NEW, items), sampling, self.oracle)
-        return [(own.samples[0] if temperature else own.greedy)._asdict() for own in step.predictions(context)]
+        return [(own.samples if temperature else own.outputs)[0]._asdict() for own in step.predictions(context)]
 
     def record(self, cell: Inputs, store: Store) -> Record:
         passport, explainer = self.training(cell)

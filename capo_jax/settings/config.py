@@ -9,9 +9,10 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from capo_jax import storage
+from capo_jax.data import given
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
 
@@ -19,12 +20,13 @@ Settings = dict[str, Any]  # From a dotted key, such as "capo.beta", to its valu
 
 DEFAULTS: Settings = {
     "seed": 0,
-    "methods": ("sft", "capo"),
+    "methods": ("sft", "sft_continued", "sft_matched", "capo"),
     "data.source": "demo",
     "data.annotators": (),
     "data.min_annotations": 1,
     "data.max_items": 0,
     "data.train_fraction": 1.0,
+    "data.per_annotator": 0,
     "data.folds": 0,
     "data.fold": 0,
     "data.max_prompt_tokens": 320,
@@ -33,13 +35,13 @@ DEFAULTS: Settings = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "model.revision": "",
     "model.family": "",
-    "model.chat_template": False,
+    "model.chat_template": "auto",
     "model.dtype": "auto",
     "model.remat": False,
     "lora.rank": 16,
     "lora.alpha": 32.0,
     "lora.targets": (),
-    "sft.init": "base",
+    "sft.init": "pooled",
     "sft.epochs": 2.0,
     "sft.learning_rate": 5e-4,
     "capo.epochs": 1.0,
@@ -50,9 +52,13 @@ DEFAULTS: Settings = {
     "capo.contrast": "any",
     "capo.tolerance": 1,
     "capo.max_contrasts": 8,
+    "capo.max_cost": 0.0,
     "sft_continued.learning_rate": 0.0,
+    "tune.keys": (),
+    "tune.metric": "nll",
+    "tune.max_trials": 12,
     "adapt.annotations": 0,
-    "adapt.epochs": 2.0,
+    "adapt.epochs": 20.0,
     "adapt.learning_rate": 0.0,
     "fairness.swaps": "",
     "fairness.weight": 0.0,
@@ -94,7 +100,7 @@ DEFAULTS: Settings = {
     "hardware.cpus": 0,
     "hardware.memory_gib": 0,
     "hardware.partition": "",
-    "train.keep": "last",
+    "train.keep": "best",
     "train.checkpoint_every": 50,
     "train.eval_every": 50,
     "eval.source": "",
@@ -120,7 +126,9 @@ _EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
     *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
 )
+_SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
 _NUMBER_LISTS = ("eval.temperatures",)
+_SWITCHES = ("model.chat_template",)  # Each is True, False or "auto".
 
 
 def default_config() -> ConfigDict:
@@ -134,7 +142,8 @@ def make_config(settings: Mapping[str, Any]) -> ConfigDict:
         section, _, name = key.rpartition(".")
         if section and section not in config:
             config[section] = ConfigDict()
-        (config[section] if section else config)[name] = value
+        is_of_any_type = key in _SWITCHES or key in _SOURCES
+        (config[section] if section else config)[name] = FieldReference(value, object) if is_of_any_type else value
     if config.eval.source and "test" not in config.eval.splits:  # Its items are the test split.
         config.eval.splits += ("test",)
     return config.lock()
@@ -143,7 +152,7 @@ def make_config(settings: Mapping[str, Any]) -> ConfigDict:
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for key, value in config.items():
-        is_section = isinstance(value, ConfigDict | Mapping)
+        is_section = isinstance(value, ConfigDict | Mapping) and f"{prefix}{key}" not in _SOURCES
         settings |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return settings
 
@@ -189,6 +198,12 @@ def _typed(key: str, value: Any) -> Any:
     default = _default(key)
     if value is None:
         return default
+    if key in _SWITCHES:
+        if (found := {"auto": "auto", "true": True, "false": False}.get(str(value).lower())) is None:
+            raise CapoError(f"{key} must be auto, true or false, not {value!r}.")
+        return found
+    if key in _SOURCES:
+        return given.source_of(value)
     if key in _NUMBER_LISTS:
         try:
             return tuple(map(float, value if isinstance(value, list | tuple) else [value]))

@@ -12,9 +12,16 @@ from capo_jax.settings import registry
 from capo_jax.settings.config import DEFAULTS, flatten
 from capo_jax.training.step import SCHEDULES
 
+# The keys that can be tuned, each with the factor between two neighbouring candidates.
+TUNABLE = {
+    **{f"{name}.learning_rate": 10**0.5 for name in ("sft", "sft_continued", "capo", "adapt")},
+    **dict.fromkeys(("capo.beta", "capo.nll_weight", "optimizer.weight_decay", "optimizer.clip_norm"), 10**0.5),
+    **dict.fromkeys(("sft.epochs", "capo.epochs"), 2.0),
+}
 _CHOICES: dict[str, Collection[str]] = {
     "model.dtype": ("auto", "float32", "bfloat16"),
     "sft.init": ("base", "pooled"),
+    "tune.keys": TUNABLE,
     "train.keep": ("last", "best"),
     "few_shot.selection": ("random", "nearest"),
     "soft_bce.shares": ("votes", "intensity"),
@@ -36,8 +43,8 @@ _MAY_BE_ZERO = {
         "classifier.weight_decay",
     ),
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
-    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations"),
-    *("adapt.annotations", "adapt.learning_rate", "fairness.weight"),
+    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations", "data.per_annotator"),
+    *("adapt.annotations", "adapt.learning_rate", "fairness.weight", "capo.max_cost", "eval.samples"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }
 _AT_LEAST = {"encoder.max_tokens": 3}  # Two are the encoder's own.
@@ -57,6 +64,13 @@ def validate(config: ConfigDict, methods: Collection[str]) -> None:
     if config.report.select:
         _check_choice("report.select", config.report.select, choices["eval.metrics"])
 
+    _check_choice("tune.metric", config.tune.metric, choices["eval.metrics"])
+    if "attribution" in config.tune.metric:
+        raise CapoError(f"tune.metric cannot be {config.tune.metric}, which would choose the worst caricature.")
+    for key in (key for key in config.tune["keys"] if not config[key] and key != "sft_continued.learning_rate"):
+        raise CapoError(f"tune.keys names {key}, which is 0. Give it a value above 0 for the search to start from.")
+    if config.eval.temperatures and not config.eval.samples:
+        raise CapoError("eval.temperatures needs text, so eval.samples must be above 0.")
     if config.fairness.weight and not config.fairness.swaps:
         raise CapoError("fairness.weight is set, so fairness.swaps must name a file of terms to swap.")
     if config.adapt.annotations and not config.data.annotators:

@@ -12,6 +12,7 @@ from capo_jax import storage
 from capo_jax.console import listed, log
 from capo_jax.data import crowds
 from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.tuning.search import Search
 from capo_jax.steps import outputs
 from capo_jax.steps.leases import Lease
 from capo_jax.steps.step import Step
@@ -31,19 +32,29 @@ _GENERATIONS_IN_WANDB = 1000
 
 @dataclasses.dataclass(eq=False)
 class OpenCell:
-    """Any worker may run its steps. The one that has its lease speaks for it to W&B, and writes its record."""
+    """Any worker may run its steps. The one that has its lease speaks for it to W&B, and writes its record.
+
+    While it has a `search`, its steps are that search's, and its experiment is still untuned.
+    """
 
     cell: Cell
     experiment: Experiment
     fingerprints: Fingerprints
     sweep_name: str
+    search: Search | None = None
+    searched: int = 0  # How many of the search's steps its status names.
     _lease: Lease | None = None
     _tracker: Tracker | None = None
     _speaks: bool | None = None
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
-        return frozenset(step.name for step in self.experiment.steps)
+        return frozenset(() if self.search else (step.name for step in self.experiment.steps))
+
+    def list_steps(self, worker: str) -> None:
+        """Marks it as running, with the steps that `capo clean` must spare."""
+        steps = self.search.steps if self.search else self.experiment.steps
+        self.cell.set_status("running", "", [step.name for step in steps], worker)
 
     def look_up(self, done: Collection[str]) -> tuple[str, bool]:
         """Its id on today's data, and whether nothing is left to do."""
@@ -96,6 +107,8 @@ class OpenCell:
         with hosts.interruptible():
             record, scores = make_record(self.experiment, store)
         record["fingerprints"] = self.fingerprints
+        for warning in (text for text in record["receipt"]["warnings"] if text not in self.experiment.style_notes):
+            log.warning("%s", warning)
         if self.cell.settings["wandb.mode"] != "disabled" and hosts.is_leader():
             for step in (step for step in self.experiment.steps if "checkpoint" in store[step].record):
                 self.track(step, storage.read_records(store[step].path(CURVE_FILE)))

@@ -92,7 +92,7 @@ def _write(lock: Lease, view: views.View) -> Results:
             views.keep_copy(cell, view.rows[cell.id], has_steps=(workdir.root / "stages").exists())
     workdir.write(lock)
     for name, table in (view.tables | {COMPARISONS: tables.of(compare(results))}).items():
-        if len(table) or name != views.TEMPERATURES:
+        if len(table) or name not in (views.TEMPERATURES, views.TUNING):
             storage.write_bytes(workdir.root / name, tables.as_csv(table))
         else:
             storage.remove(workdir.root / name)

@@ -78,9 +78,12 @@ def make_record(experiment: Experiment, store: Store) -> tuple[Record, Record]:
         parts[name] = parts.get(name, []) + part if isinstance(part, list) else parts.get(name, {}) | part
     parts["scores"] = [store[step].relative(SCORES_FILE) for step in experiment.scores]
     scores = read_scores(store.root, parts)
+    trials = {choice.owner: store[choice].record["trials"] for choice in experiment.choices}  # A method's last.
     mends = backbone.mends(cell.language_model.codec) if "decoder" in experiment.needs else []
     return {
         "settings": flatten(experiment.config),
+        "tuned": cell.tuned,
+        "tuning": [row for rows in trials.values() for row in rows],
         "commit": provenance.commit(),
         "versions": provenance.versions(),
         "devices": {
@@ -90,7 +93,7 @@ def make_record(experiment: Experiment, store: Store) -> tuple[Record, Record]:
         },
         "model": {
             "name": source.name,
-            **({"revision": source.revision, "commit": source.commit} if source.revision else {}),
+            **({"revision": source.revision, "commit": source.commit} if source.is_on_hub else {}),
             "is_encoder": backbone.model.is_encoder,
             "preset": source.preset,
             "config": None if source.preset else source.config,
@@ -130,6 +133,7 @@ def _receipt(experiment: Experiment, store: Store, scores: Record) -> Record:
             **({"skipped": skipped} if skipped else {}),
         },
         "splits": {split: _split(corpus, items) for split, items in corpus.splits.items() if items},
+        **({"leaks": leaks} if (leaks := corpus.notes.get("leaks")) else {}),
         "baselines": {split: _baselines(experiment, split) for split in config.eval.splits},
         "seeds": {"seed": config.seed, "data.split_seed": config.data.split_seed, "data.fold": config.data.fold},
         "selection_rule": f"{_KEPT[config.train.keep]} {_SELECTION_RULE}",

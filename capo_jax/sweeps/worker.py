@@ -12,12 +12,13 @@ from typing import Any
 
 from capo_jax import storage
 from capo_jax.console import log
-from capo_jax.errors import CapoError, Damaged, Preempted, RunError
+from capo_jax.errors import CapoError, Damaged, Hopeless, Preempted, RunError
 from capo_jax.methods.experiment import Experiment, by_model, graph_of
 from capo_jax.methods.inputs import Inputs, Library
+from capo_jax.methods.tuning.search import Search
 from capo_jax.settings.config import make_config
 from capo_jax.steps import code, leases
-from capo_jax.steps.executor import Executor, reaches_all_hosts
+from capo_jax.steps.executor import Executor, Graph, reaches_all_hosts
 from capo_jax.steps.leases import Lease
 from capo_jax.steps.step import Step
 from capo_jax.steps.store import Store
@@ -25,6 +26,7 @@ from capo_jax.storage import Record
 from capo_jax.sweeps.cells import OpenCell
 from capo_jax.sweeps.publishing import publish_cells
 from capo_jax.sweeps.record import fingerprints_of
+from capo_jax.sweeps.searches import Searches
 from capo_jax.training import hosts
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
@@ -53,6 +55,7 @@ class Worker:
         self.failed: list[tuple[Cell, Exception]] = []
         self._open: list[OpenCell] = []
         self._executor = Executor(Store(planned.root), self._track)
+        self._searches = Searches(planned, self._library, self._executor)
         self._presence: Lease | None = None  # By which others know that its cells are running.
         self._published, self._in_tables, self._said = time.monotonic(), 0, set[str]()
         self._unedited: set[str] = set()
@@ -63,7 +66,7 @@ class Worker:
         waiting = by_model(cells)
         with hosts.deferring_sigterm(), self._leaving():
             while waiting or self._open:
-                if self._close_ended() or self._executor.advance(graph_of([own.experiment for own in self._open])):
+                if self._close_ended() or self._executor.advance(self._graph()):
                     self._publish_if_due(has_more=bool(waiting or self._open))
                 elif waiting:
                     gc.collect()  # Frees the last model's weights before the next loads its own.
@@ -95,20 +98,30 @@ class Worker:
             total = len(self.failed) + len(self.finished)
             raise RunError(f"{len(self.failed)} of {total} cells failed ({numbers}). The first: {first}")
 
-    def _admit(self, cell: Cell) -> None:
+    def _graph(self) -> Graph:
+        """A search's steps come last, so that one which a cell needs for itself is never given up."""
+        graph = dict(graph_of([own.experiment for own in self._open if not own.search]))
+        for search in dict.fromkeys(own.search for own in self._open if own.search):
+            graph |= {step: search.experiment.execution for step in search.wants if step not in graph}
+        return graph
+
+    def _admit(self, cell: Cell, is_new: bool = True) -> None:
         """Nothing is written until its data and model have been found and checked."""
         with self._failing(cell):
-            experiment = Experiment(Inputs(make_config(cell.settings), self._library, self._origin))
-            own = OpenCell(
-                cell, experiment, hosts.everywhere(functools.partial(self._gather, experiment)), self.planned.name
-            )
+            experiment, search = Experiment(Inputs(make_config(cell.settings), self._library, self._origin)), None
+            fingerprints = hosts.everywhere(functools.partial(self._gather, experiment))
+            if cell.settings["tune.keys"]:
+                (search := self._searches.of(cell.settings)).advance()
+                if search.is_over:
+                    experiment, search = search.applied_to(experiment.inputs), None
+            own = OpenCell(cell, experiment, fingerprints, self.planned.name, search)
             self._executor.look(experiment.steps)
             cell_id, is_finished = hosts.on_leader(lambda: own.look_up(self._executor.done))
             own.cell = dataclasses.replace(cell, id=cell_id)
             if is_finished:
                 self.finished.append(own.cell)
                 return
-            own.cell = dataclasses.replace(own.cell, number=hosts.on_leader(lambda: self._start(own)))
+            own.cell = dataclasses.replace(own.cell, number=hosts.on_leader(lambda: self._start(own, is_new)))
             self._open.append(own)
 
     def _gather(self, experiment: Experiment) -> dict[str, str]:
@@ -119,17 +132,18 @@ class Worker:
         code.check_unedited(self._unedited)
         return found
 
-    def _start(self, own: OpenCell) -> int:
+    def _start(self, own: OpenCell, is_new: bool) -> int:
         """Returns its number in the folder."""
-        root, cell, redone = self.planned.root, own.cell, list(own.redone(self._executor.done))
+        root, cell = self.planned.root, own.cell
+        redone = list(own.redone(self._executor.done)) if is_new and not own.search else []
         with self.planned.saving(cell) as folder:  # Under the lock, so that `capo clean` knows of its steps.
             if not self._presence:
                 for gone in (path for path in (root / "lock").glob("worker-*") if not leases.is_held(path)):
                     storage.remove(gone)
                 self._presence = Lease(root / "lock" / f"worker-{uuid.uuid4().hex}", 1)
-            cell.set_status("running", "", [step.name for step in own.experiment.steps], self._presence.folder.name)
+            own.list_steps(self._presence.folder.name)
         number = (folder.find(cell.id) or cell).number
-        if not self.planned.is_run:
+        if is_new and not self.planned.is_run:
             was = f" (cell {cell.number} ran on another version, and stays)" * (number != cell.number)
             log.info("Cell %d%s%s", number, cell.title and f": {cell.title}", was)
         self._say(own.experiment.example)
@@ -144,11 +158,25 @@ class Worker:
         before, executor = list(self._open), self._executor
         for own in before:
             with self._failing(own.cell, own):
+                for name in own.names.intersection(executor.failed):
+                    if isinstance(executor.failed[name], Hopeless):  # As a candidate. This cell wants it whole.
+                        del executor.failed[name]
                 if failed := [error for name, error in executor.failed.items() if name in own.names]:
                     raise failed[0]
-                if own.names <= executor.done and hosts.on_leader(own.take):
+                if own.search:
+                    self._follow(own, own.search)
+                elif own.names <= executor.done and hosts.on_leader(own.take):
                     self._finish(own)
         return self._open != before
+
+    def _follow(self, own: OpenCell, search: Search) -> None:
+        search.advance()
+        if search.is_over:
+            self._open.remove(own)
+            self._admit(own.cell, is_new=False)
+        elif own.searched != len(search.steps):
+            own.searched = len(search.steps)
+            hosts.on_leader(lambda: own.list_steps(self._presence.folder.name) if self._presence else None)
 
     def _finish(self, own: OpenCell) -> None:
         """Another worker may have finished it meanwhile, and even on other data."""
@@ -204,8 +232,8 @@ class Worker:
 
     def _track(self, step: Step, points: list[Record]) -> None:
         """The first cell that has the step gets its curve as it grows, and the others when they end."""
-        own = next(own for own in self._open if step.name in own.names)
-        if own.cell.settings["wandb.mode"] != "disabled" and hosts.is_leader() and own.speaks():
+        own = next((own for own in self._open if step.name in own.names), None)
+        if own and own.cell.settings["wandb.mode"] != "disabled" and hosts.is_leader() and own.speaks():
             own.track(step, points)
 
     def _publish_if_due(self, has_more: bool) -> None:

@@ -58,17 +58,24 @@ class Checkpoints:
         with self._reporting_failure():
             self._checkpointer.save(self.folder / f"step-{step}", args=ocp.args.Composite(about=about, **items))
 
+    def save_final(self, last: int, state: State) -> None:
+        """Weights that take the place of those of the `last` step. A resume finds them, with no step left to take."""
+        count = meshes.put_replicated(np.array([last], np.int32), state.optimizer.count.sharding.mesh)
+        with contextlib.closing(self):
+            self.save(last + 1, state._replace(optimizer=state.optimizer._replace(count=count)))
+            self.wait()
+
     def wait(self) -> None:
         """Finishes the save under way, and only then deletes the checkpoints that it replaces."""
         with self._reporting_failure():
             self._checkpointer.wait_until_finished()
-        hosts.on_leader(lambda: self._prune(_KEPT + bool(self.best)))
+        hosts.on_leader(lambda: self._prune(_KEPT + (self.best is not None)))
 
     def keep_newest(self) -> epath.Path:
         """For when training is over: deletes all but the best checkpoint, or else the newest, and returns that."""
         hosts.on_leader(lambda: _remove_unfinished(self._folders))
         kept = epath.Path(hosts.on_leader(lambda: self._prune(1))[0])
-        if self.best and kept.name != f"step-{self.best}":
+        if self.best is not None and kept.name != f"step-{self.best}":
             raise RunError(
                 f"The best checkpoint, step-{self.best}, is gone. Delete {self.folder.parent} and run again."
             )

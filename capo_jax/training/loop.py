@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from capo_jax.console import progress_bar
 from capo_jax.data import pipeline
 from capo_jax.data.packing import AnyRows
-from capo_jax.errors import Preempted, RunError
+from capo_jax.errors import Diverged, Hopeless, Preempted, RunError
 from capo_jax.models import adapters, axes
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts, meshes
@@ -58,6 +58,8 @@ class AdapterRun:
         initial: Makes its starting weights. Not called on a resume.
         dev_nll: Of given weights, every `eval_every` steps.
         keeps_best: Saves whenever that is the lowest yet, and ends with that checkpoint.
+        patience: If not 0, its start counts as a checkpoint, and it ends so many steps after its best.
+        is_hopeless: Of the share of its steps that it has taken, and the dev NLL that it would keep. It then ends.
         before_save: Called before anything is written. It may raise, to stop the run.
     """
 
@@ -71,11 +73,17 @@ class AdapterRun:
     eval_every: int = 50
     keeps_best: bool = False
     before_save: Callable[[], None] = lambda: None
+    patience: int = 0
+    is_hopeless: Callable[[float, float], bool] = lambda *_: False
+
+    @property
+    def measured(self) -> dict[int, float]:
+        """Dev NLL, by step."""
+        return {point["step"]: point["dev_nll"] for point in self.curve.points if "dev_nll" in point}
 
     @property
     def best_step(self) -> int | None:
-        measured = {point["step"]: point["dev_nll"] for point in self.curve.points if "dev_nll" in point}
-        return min(measured, key=measured.__getitem__) if self.keeps_best and measured else None
+        return min(own := self.measured, key=own.__getitem__, default=None) if self.keeps_best else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +106,9 @@ class Trainer:
             for index, (run, start) in enumerate(zip(runs, starts, strict=True)):
                 run.curve.resume(start)
                 run.checkpoints.best = run.best_step
-                if not run.stream.steps:
+                if run.patience and not start and (nll := run.dev_nll(self._own(state, index).weights)) is not None:
+                    run.curve.add({"step": 0, "dev_nll": nll})
+                if not run.stream.steps or (run.best_step == 0 and not start):
                     self._save(run, 0, self._own(state, index))
             streams = [run.stream for run in runs]
             total = max(stream.steps for stream in streams)
@@ -107,19 +117,20 @@ class Trainer:
             recorder = _Recorder(runs, starts, advance)
 
             stop = False
-            stepping = self.steps(state, self.batches(streams, starts), [run.hyperparameters for run in runs])
+            batches = (self._without(recorder.ended, len(runs), rows) for rows in self.batches(streams, starts))
+            stepping = self.steps(state, batches, [run.hyperparameters for run in runs])
             for taken, (state, metrics) in enumerate(stepping, start=1):
                 recorder.add(metrics)
                 stop = hosts.should_stop()
                 for index, run in enumerate(runs):
                     self._attend_to(run, index, starts[index] + taken, state, recorder, stop)
-                if stop or all(error or taken >= own for error, own in zip(recorder.errors, left, strict=True)):
+                if stop or all(index in recorder.ended or taken >= own for index, own in enumerate(left)):
                     break
             for run in runs:
                 run.checkpoints.wait()
         if stop:
             raise Preempted(f"Stopped on SIGTERM, with {title} saved. Run the same command to continue.")
-        return recorder.errors
+        return [recorder.ended.get(index) for index in range(len(runs))]
 
     def batches(self, streams: Sequence[pipeline.RowStream], starts: Sequence[int]) -> Iterable[AnyRows]:
         """This process's part of each global batch."""
@@ -151,6 +162,14 @@ class Trainer:
         is_whole = len(parts) == 1 and not getattr(self.recipe.policy, "rank", 0)
         return _reshape(_join, self.recipe.policy, len(parts), self.mesh, donate=is_whole)(parts)
 
+    def _without(self, ended: Collection[int], adapters: int, rows: AnyRows) -> AnyRows:
+        """Takes the targets from those that have ended early, so that a CPU skips their rows."""
+        if not ended:
+            return rows
+        slots = meshes.local_slots(self.recipe.batch_rows(adapters, self.mesh), self.mesh)
+        is_live_B = np.array([slot // self.recipe.rows_per_adapter not in ended for slot in slots])
+        return cast(Any, rows)._replace(is_target=rows.is_target & is_live_B[:, None])
+
     def _resume(self, run: AdapterRun) -> State | Tree:
         shapes = state_shapes(self.recipe.policy, 1, self.mesh)
         return run.checkpoints.restore(shapes, run.stream.steps) or run.initial()
@@ -165,15 +184,19 @@ class Trainer:
         if step > run.stream.steps or not (evaluate or save):
             return
         recorder.drain()  # So that a state made by a non-finite step is never saved.
-        if recorder.errors[index]:
+        if index in recorder.ended:
             return
         own = self._own(state, index)
         if evaluate and (nll := run.dev_nll(own.weights)) is not None:
             if not math.isfinite(nll):
-                recorder.errors[index] = _diverged(run, step, "dev NLL")
+                recorder.ended[index] = _diverged(run, step, "dev NLL")
                 return
             run.curve.add({"step": step, "dev_nll": nll})
-        if save or step == run.best_step:
+            if not is_last and run.is_hopeless(step / run.stream.steps, run.measured[run.best_step or step]):
+                recorder.ended[index] = Hopeless(f"{run.name} was far behind at step {step}, and was stopped.")
+            elif run.patience and step - (run.best_step or 0) >= run.patience:
+                recorder.ended[index] = None
+        if index not in recorder.ended and (save or step == run.best_step):
             self._save(run, step, own)
         recorder.restart_clock()
 
@@ -193,7 +216,7 @@ class _Recorder:
 
     def __init__(self, runs: Sequence[AdapterRun], starts: Sequence[int], advance: Callable[[], None]) -> None:
         self._runs, self._advance = runs, advance
-        self.errors: list[RunError | None] = [None] * len(runs)
+        self.ended: dict[int, RunError | None] = {}  # The runs that have ended early, each with its error if any.
         self._steps = list(starts)
         self._pending: Metrics | None = None
         self.restart_clock()
@@ -213,17 +236,17 @@ class _Recorder:
         self.restart_clock()
         self._steps = [step + 1 for step in self._steps]
         for index, (run, step) in enumerate(zip(self._runs, self._steps, strict=True)):
-            if step <= run.stream.steps and not self.errors[index]:
+            if step <= run.stream.steps and index not in self.ended:
                 point = {name: values[index].item() for name, values in metrics.items()}
                 if math.isfinite(point["loss"] + point["grad_norm"]):
                     run.curve.add({"step": step, **point, "tokens_per_second": speed})
                 else:
-                    self.errors[index] = _diverged(run, step, "loss or its gradient")
+                    self.ended[index] = _diverged(run, step, "loss or its gradient")
         self._advance()
 
 
-def _diverged(run: AdapterRun, step: int, what: str) -> RunError:
-    return RunError(
+def _diverged(run: AdapterRun, step: int, what: str) -> Diverged:
+    return Diverged(
         f"The {what} is not finite for {run.name} at step {step}. "
         "The last good checkpoint is kept. Try a lower learning rate."
     )

@@ -34,6 +34,7 @@ class Objective:
     preference_weight: float = 1.0
     labels: int = 0  # How many the task has, if there is a fairness term.
     fairness_weight: float = 0.0
+    length: Any = None  # The mean length of the batch's targets, which the step fills in.
 
     def split(self) -> tuple["Objective", dict[str, float]]:
         """The part that is compiled, and the fields that the program takes as inputs.
@@ -59,13 +60,15 @@ class Objective:
         return {
             "tokens": jnp.where(rows.lengths > 0, rows.last + 1, 0).max(axis=1),
             "pairs": (rows.contrasts >= 0).sum(axis=(1, 2)),
+            "length": jnp.where(rows.is_target, rows.lengths, 0).sum(axis=1),
             "paired": (rows.contrasts[..., 0] >= 0).sum(axis=1),
         }
 
     def __call__(self, logprobs_BR: jax.Array, rows: Rows) -> dict[str, jax.Array]:
         """For each row, sums over its targets. "loss" is trained on, and the rest are watched."""
         lengths_BR = jnp.maximum(rows.lengths, 1)
-        nll_BR = -logprobs_BR / lengths_BR
+        length = lengths_BR.mean(where=rows.is_target) if self.length is None else _of_rows(self.length)
+        nll_BR = -logprobs_BR / length  # So that the mean over targets gives each token the same weight.
         sums = {"loss": _of_rows(self.nll_weight) * nll_BR, "nll": nll_BR, "logps/chosen": logprobs_BR}
         if self.loss:
             of_contrasts = jax.vmap(lambda values_R, slots_RC: values_R[slots_RC])

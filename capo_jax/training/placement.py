@@ -14,6 +14,7 @@ from capo_jax.models import axes
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.models.transformer import LONG_ROW, Transformer, declare
+from capo_jax.models.weights import weight_shapes
 from capo_jax.training import head, meshes
 
 ESTIMATE_SHARE = 0.6  # Of a device. The compiler has needed up to 1.55 times our estimate.
@@ -40,7 +41,7 @@ def bytes_on_a_device(tree: Tree) -> int:
 
 
 def frozen_shapes(policy: Policy, mesh: Any) -> Tree:
-    return axes.place(declare(policy.model), policy.model.dtype, mesh) if policy.rank else {}
+    return weight_shapes(policy.model, policy.model.dtype, mesh) if policy.rank else {}
 
 
 def pass_bytes(policy: Policy, mesh: Any, rows: int, length: int, trains: bool) -> float:

@@ -46,7 +46,10 @@ class Loss(Protocol):
         """Over the row's targets. "loss" is trained on, and the rest are watched."""
 
     def counts(self, rows: AnyRows) -> Metrics:
-        """At least "tokens". "paired" counts the targets that PAIR_METRICS are averaged over."""
+        """At least "tokens". "paired" counts the targets that PAIR_METRICS are averaged over.
+
+        A count of "length" comes back in the field of that name, as its mean over the adapter's targets.
+        """
 
     def split(self) -> tuple["Loss", dict[str, float]]:
         """The part that is compiled, and the fields that the program takes as inputs."""
@@ -132,11 +135,13 @@ def gradients(
     # Counted before the batch is split, so that microbatches add sums and never average averages.
     targets_A = jnp.maximum(totals(rows.is_target.sum(axis=1), adapter_B), 1)
     counts = {name: totals(counts_B, adapter_B) for name, counts_B in recipe.objective.counts(rows).items()}
-    paired_A = jnp.maximum(counts.pop("paired", 0), 1)
+    paired_A, inputs = jnp.maximum(counts.pop("paired", 0), 1), dict(numbers or {})
+    if "length" in counts:
+        inputs["length"] = jnp.maximum(counts.pop("length"), 1) / targets_A
 
     @functools.partial(jax.grad, has_aux=True)
     def of_part(weights: Tree, rows: AnyRows, adapter_B: jax.Array) -> tuple[jax.Array, Metrics]:
-        own = {name: values_A[adapter_B] for name, values_A in (numbers or {}).items()}
+        own = {name: values_A[adapter_B] for name, values_A in inputs.items()}
         objective, place_B = dataclasses.replace(cast(Any, recipe.objective), **own), adapter_B * (not is_by_row)
         metrics = {
             name: totals(sums_B, adapter_B) / (paired_A if name in PAIR_METRICS else targets_A)

@@ -19,7 +19,7 @@ _STATE_FILE = "wandb.json"
 
 
 class Curve:
-    """One adapter's metrics in one stage: a point for each step, and one for each dev evaluation."""
+    """One adapter's metrics in one run: a point for each step, and one for each dev evaluation."""
 
     def __init__(
         self, path: epath.Path, earlier: Sequence[epath.Path], listener: Callable[[list[Record]], None]
@@ -82,7 +82,7 @@ class Tracker:
                 self._state = {"id": self._run.id, "sent": {}}
 
     def curve(self, name: str, key: str, points: Sequence[Record]) -> None:
-        """Sends what is new in `points`. `key` tells apart the stages that have had this `name`."""
+        """Sends what is new in `points`. `key` tells apart the runs that have had this `name`."""
         if self._run is None:
             return
         name = name.replace("*", "%2A")  # W&B refuses a pattern with a star anywhere but at its end.

@@ -37,10 +37,10 @@ _READING = tuple(f"data.{key}" for key in vars(ReadOptions()) if key not in ("in
 _OF_ONE_FILE = ("data.encoding", "data.metadata")
 _OF_THE_MODEL = ("seed", "model.", "lora.", "data.max_prompt_tokens", "data.max_response_tokens")
 _INHERITED = (
-    *("adapt.epochs", "adapt.learning_rate", "sft.learning_rate", "optimizer.", "batch.", "fairness.", "wandb."),
+    *("adapt.learning_rate", "sft.learning_rate", "optimizer.", "batch.", "fairness.", "wandb."),
     *("eval.samples", "eval.rows_per_device", "eval.prompts_per_device"),
 )
-_OPEN = (*_INHERITED, *_READING, "capo.loss", "capo.beta", "capo.nll_weight", "mesh.", "model.remat")
+_OPEN = (*_INHERITED, *_READING, "capo.loss", "capo.beta", "capo.nll_weight", "adapt.epochs", "mesh.", "model.remat")
 _OWN_FIRST = ("adapted", "capo", "adapted_shared", "adapted_pooled", "sft")
 _FOR_ANYONE = ("capo_shared", "sft_shared", "sft_pooled")
 _MOST_BLENDED = 8
@@ -89,9 +89,8 @@ def _config(trained: TrainedCell, annotator: str, source: str, overrides: Mappin
         raise CapoError(
             f"capo adapt cannot change {fixed[0]}. Its keys are adapt.*, and those that say how to read a file."
         )
-    settings = {
-        key: value for key, value in flatten(trained.config).items() if key.startswith(_OF_THE_MODEL + _INHERITED)
-    }
+    before = flatten(trained.config) | trained.record.get("tuned", {}).get("sft", {})
+    settings = {key: value for key, value in before.items() if key.startswith(_OF_THE_MODEL + _INHERITED)}
     settings["model.name"] = trained.record["model"]["name"]  # A folder's whole path.
     settings["model.revision"] = trained.record["model"].get("commit", DEFAULTS["model.revision"])
     own = {"methods": ("unadapted", "adapted"), "data.source": source, "data.annotators": (annotator,)}

@@ -26,7 +26,7 @@ tags: [capo, {method}]
 
 Trained by capo_jax to give the labels and explanations of {annotator} in the data set {dataset}.
 Its outputs are model-labelled: they imitate that annotator, and are not their work. The terms of
-the base model and of the data apply to it.{tempered}
+the base model and of the data apply to it.
 
 ## Use
 
@@ -97,7 +97,7 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
     if not is_whole and backbone.source.adapter:
         raise CapoError(f"PEFT cannot load an adapter on top of the one in {backbone.source.name}. Add --merge.")
     adapter = trained.adapter(annotator, method)
-    embedding = adapter.pop("embeddings", None)
+    embedding, temperature = adapter.pop("embeddings", None), trained.temperature(annotator, method)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
@@ -107,11 +107,13 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
                 params = jax.jit(policy.merged, donate_argnums=0)(
                     backbone.load(jnp.float32) if policy.rank else {}, adapter
                 )
+                params |= export.tempered_norm(policy.model, params, temperature)
                 tokenizer = trained.codec.tokenizer
                 ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
                 export.write_model(policy.model, params, backbone.source.config | ids, folder)
             else:
-                export.write_peft_adapter(policy, adapter, backbone.source.name, folder, backbone.source.revision)
+                norm = temperature != 1 and export.tempered_norm(policy.model, backbone.load(jnp.float32), temperature)
+                export.write_peft_adapter(policy, adapter, backbone.source.name, folder, backbone.source.commit, norm)
             if embedding is not None:
                 export.write_embedding(embedding, folder)
                 log.warning("The prompt must end with the embedding in annotator.safetensors. README.md shows how.")
@@ -133,18 +135,14 @@ def _describe(
     response = task.response("{label}", "{explanation}" if task.needs_explanation else "")
     codec.save_tokenizer(folder)
     export.write_generation_config(codec.eos, codec.max_response_tokens, folder)
-    template = {"prompt": prompt, "response": response, "chat_template": config.model.chat_template}
+    template = {"prompt": prompt, "response": response, "chat_template": codec.chat_template}
     storage.write_json(folder / "prompt_template.json", template | {"task": dataclasses.asdict(task)})
-    storage.write_json(folder / "capo_settings.json", {"settings": trained.record["settings"]})
-    temperature = trained.temperature(annotator, method)
-    tempered = f"The weights do not hold the temperature of {method}: divide the logits by {temperature:.4f}."
-    if temperature != 1:
-        log.warning("%s", tempered)
+    settings = trained.settings_of(method) | {"model.chat_template": codec.chat_template}
+    storage.write_json(folder / "capo_settings.json", {"settings": settings})
     card = _CARD.format(
         library="transformers" if is_whole else "peft",
         base=json.dumps(config.model.name),
         method=method,
-        tempered=f"\n\n{tempered}" if temperature != 1 else "",
         annotator=_code(annotator),
         dataset=_code(config.data.source),
         loader="AutoModelForCausalLM" if is_whole else "AutoPeftModelForCausalLM",
@@ -153,7 +151,7 @@ def _describe(
         generate=_GENERATE_CUED if is_cued else _GENERATE,
         limit=codec.max_prompt_tokens,
         prompt=_block(prompt),
-        chat="Give it as the user's turn of the tokenizer's chat template. " if config.model.chat_template else "",
+        chat="Give it as the user's turn of the tokenizer's chat template. " if codec.chat_template else "",
         labels=", ".join(map(_code, task.labels)),
         response=_block(response),
     )

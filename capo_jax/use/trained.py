@@ -6,7 +6,7 @@ import functools
 import math
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.special
@@ -27,10 +27,10 @@ from capo_jax.models.adapters import blend, for_annotators
 from capo_jax.models.axes import Tree
 from capo_jax.models.sources import Source
 from capo_jax.models.tokenizer import load_tokenizer
-from capo_jax.settings.config import flatten, make_config
+from capo_jax.settings.config import Settings, flatten, make_config
 from capo_jax.steps.store import Context, Store
 from capo_jax.training.inference import Runner
-from capo_jax.workdir import fingerprints, migration
+from capo_jax.workdir import fingerprints, migration, versions
 from capo_jax.workdir.folder import Workdir
 
 _RUNNERS_KEPT = 8
@@ -40,7 +40,8 @@ class TrainedCell:
     def __init__(
         self, workdir: epath.PathLike, cell: int | None = None, devices: tuple[Any, ...] | None = None
     ) -> None:
-        self.cell, self.record = Workdir.open(workdir).finished(cell)
+        self._folder = Workdir.open(workdir)
+        self.cell, self.record = self._folder.finished(cell)
         model = self.record["model"]
         # The mesh and dtype are chosen for the devices at hand, which need not be those that trained.
         settings = {key: value for key, value in self.record["settings"].items() if not key.startswith("mesh.")}
@@ -50,6 +51,19 @@ class TrainedCell:
         self.backbone = Backbone.of(self.config, source, devices)
         self.task = Task.from_record(self.record["task"])
         self.runner = functools.lru_cache(_RUNNERS_KEPT if self.config.lora.rank else 1)(self._runner)
+
+    def fresh(self, allow_stale: bool = False) -> Self:
+        """Refuses a cell that is no longer what its settings would give."""
+        if not allow_stale and (reason := versions.stale(self._folder.refreshed().cells).get(self.cell.number)):
+            raise CapoError(
+                f"Cell {self.cell.number} of {self.cell.root} is stale. {reason} Run it again, or use its models as "
+                "they are with --allow-stale (in Python, allow_stale=True)."
+            )
+        return self
+
+    def settings_of(self, method: str) -> Settings:
+        """With what tuning chose for the method."""
+        return self.record["settings"] | self.record.get("tuned", {}).get(method, {})
 
     @functools.cached_property
     def codec(self) -> Codec:
@@ -72,8 +86,9 @@ class TrainedCell:
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
         fixed = {"fairness.swaps": "", "fairness.weight": 0.0}  # Nothing that is read from here has that term.
-        inputs = Inputs(make_config(flatten(self.config) | found | fixed))
-        if inputs.corpus.digests != self.record["data"]:
+        inputs = Inputs(make_config(flatten(self.config) | found | fixed), tuned=self.record.get("tuned", {}))
+        splits = ("train",) if migration.is_old(self.record["fingerprints"]) else self.record["data"]  # It kept leaks.
+        if any(inputs.corpus.digests[split] != self.record["data"][split] for split in splits):
             raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
         return inputs
 

@@ -16,6 +16,7 @@ from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
 
 REPLICATE_KEYS = ("seed", "data.fold")
+_POOLED_OVER = (*REPLICATE_KEYS, "eval.splits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Results:
         scores: The figures of each item: ids and numbers, no text.
         temperatures: Those of each item at each of `eval.temperatures`.
         receipts: Of the cells that have one.
+        tuning: tuning.csv. Empty if nothing was tuned.
     """
 
     workdir: Workdir
@@ -33,6 +35,7 @@ class Results:
     scores: pd.DataFrame
     temperatures: pd.DataFrame
     receipts: list[Record]
+    tuning: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
 
     @classmethod
     def read(cls, workdir: Workdir) -> Self:
@@ -45,7 +48,14 @@ class Results:
     @classmethod
     def of(cls, view: views.View) -> Self:
         own = view.tables
-        return cls(view.workdir, own[views.TOTALS], own[views.SCORES], own[views.TEMPERATURES], view.receipts)
+        return cls(
+            view.workdir,
+            own[views.TOTALS],
+            own[views.SCORES],
+            own[views.TEMPERATURES],
+            view.receipts,
+            own[views.TUNING],
+        )
 
     @functools.cached_property
     def versions(self) -> list[list[Cell]]:
@@ -54,11 +64,11 @@ class Results:
 
     @functools.cached_property
     def replicates(self) -> list[list[Cell]]:
-        """Finished cells, grouped so that those of a group are of one version, and differ only in seed or fold."""
+        """Finished cells, in groups that are of one version, and differ only in seed, fold or the splits scored."""
         groups: dict[tuple, list[Cell]] = {}
         for version, cells in enumerate(self.versions):
             for cell in cells:
-                shared = (item for item in result_settings(cell.settings).items() if item[0] not in REPLICATE_KEYS)
+                shared = (item for item in result_settings(cell.settings).items() if item[0] not in _POOLED_OVER)
                 groups.setdefault((version, frozenset(shared)), []).append(cell)
         return sorted(groups.values(), key=lambda cells: cells[0].number)
 

@@ -12,7 +12,7 @@ from etils import epath
 from capo_jax import storage
 
 TEXTS = {"dataset", "model", "family", "method", "annotator", "split", "metric", "item", "matrix", "row", "column"}
-TEXTS |= {"cells", "baseline"}
+TEXTS |= {"cells", "baseline", "key", "state"}
 
 _VERSION = "format_version"
 

@@ -24,12 +24,13 @@ from capo_jax.workdir.folder import Workdir, read_published
 _SIZES = ("non_embedding_parameters", "trainable_parameters", "training_flops")
 _PLACE = ("method", "annotator", "seed", "split", "metric")
 TOTALS, SCORES, MATRICES, TEMPERATURES = "results.csv", "scores.csv", "matrices.csv", "temperatures.csv"
-RECEIPTS = "receipt.json"
+TUNING, RECEIPTS = "tuning.csv", "receipt.json"
 COLUMNS = {
     TOTALS: ("cell", "dataset", "model", "family", "parameters", *_PLACE, "value", *_SIZES),
     SCORES: ("cell", *item_scores.KEYS),
     MATRICES: ("cell", "method", "split", "matrix", "row", "column", "value"),
     TEMPERATURES: ("cell", *item_scores.KEYS, "temperature", "attribution", "nll", "tokens"),
+    TUNING: ("cell", "method", "key", "setting", "value", "chosen", "trial", "state"),
 }
 
 
@@ -87,6 +88,7 @@ def rows_of(record: Record, scores: Record) -> CellRows:
     about = functools.cache(functools.partial(_about, record))
     totals = [row | about(row["method"], row["annotator"]) for row in scores["totals"]]
     lists = {TOTALS: totals, SCORES: scores["items"], MATRICES: scores["matrices"], TEMPERATURES: scores["curves"]}
+    lists[TUNING] = record.get("tuning", [])
     return CellRows({name: tables.of(own) for name, own in lists.items()}, record.get("receipt"))
 
 

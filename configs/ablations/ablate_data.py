@@ -6,11 +6,7 @@ from capo_jax import axis, grid, load_config
 
 
 def get_config() -> ConfigDict:
-    config = load_config("varierr")
-    config.methods = ("sft", "sft_continued", "sft_matched", "capo")
-    config.eval.splits = ("dev", "test")
-    config.report.select = "energy_score"
-    return config
+    return load_config("varierr")
 
 
 def get_sweep() -> list[dict]:

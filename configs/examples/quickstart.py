@@ -1,4 +1,4 @@
-"""Three sizes of Llama, trained from scratch on the synthetic corpus. Nothing is downloaded."""
+"""Three sizes of Llama, tuned and trained from scratch on the synthetic corpus. Nothing is downloaded."""
 
 from ml_collections import ConfigDict
 
@@ -9,17 +9,20 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.methods = ("majority", "sft", "sft_continued", "sft_matched", "capo")
     config.data.source = "demo"
+    config.data.max_items = 200
     config.data.max_prompt_tokens = 64
     config.data.max_response_tokens = 32
     config.model.name = "llama-tiny"
     config.lora.rank = 0
     config.batch.row_length = 192
-    config.sft.epochs = 5
+    config.sft.epochs = 1
+    config.tune.keys = ("sft.learning_rate",)
+    config.tune.max_trials = 4
+    config.eval.splits = ("test",)
     config.sft.learning_rate = 4e-3
     config.capo.learning_rate = 1e-4
     config.train.checkpoint_every = 1000
     config.train.eval_every = 100
-    config.report.select = "energy_score"
     return config
 
 

@@ -1,4 +1,4 @@
-"""A whole run in under a minute, offline, with checkpoints inside each training stage."""
+"""A whole run in under a minute, offline, with checkpoints inside each step that trains."""
 
 from ml_collections import ConfigDict
 
@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.data.max_response_tokens = 32
     config.model.name = "llama-micro"
     config.batch.row_length = 192
-    config.sft.epochs = 4
+    config.sft.epochs = 2
     config.sft.learning_rate = 1e-2
     config.capo.learning_rate = 1e-3
     config.train.checkpoint_every = 20

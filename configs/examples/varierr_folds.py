@@ -7,10 +7,8 @@ from capo_jax import axis, load_config
 
 def get_config() -> ConfigDict:
     config = load_config("varierr")
-    config.methods = ("sft", "sft_continued", "sft_matched", "capo")
     config.data.folds = 5
     config.eval.splits = ("test",)
-    config.report.select = "energy_score"
     return config
 
 

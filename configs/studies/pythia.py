@@ -8,13 +8,14 @@ This was fixed before any test figure of the study was read.
   imitation only if one of them gains too.
 - All else is exploratory.
 
-The recipe is the one that `pythia_recipe` chose on dev, with the learning rates of `pythia_rates`.
+The settings were chosen on dev. To have each size choose its own, start from `scale_pythia`.
 """
 
 from ml_collections import ConfigDict
 
 from capo_jax import axis, grid, load_config
 
+AS_STUDIED = {"sft.init": "base", "adapt.epochs": 2.0, "model.chat_template": False}  # As in the committed results.
 LARGE_RATES = {"sft.learning_rate": 2e-4}
 SMALL = [
     {"model.name": "EleutherAI/pythia-14m", "sft_continued.learning_rate": 3e-5, "capo.learning_rate": 1e-5},
@@ -27,15 +28,13 @@ CURVES = {"eval.temperatures": (0.7, 0.85), "eval.curves": ("sft_continued", "ca
 def get_config() -> ConfigDict:
     settings = {
         "model.name": "EleutherAI/pythia-31m",
-        "model.dtype": "float32",  # bfloat16 changes Pythia's likelihoods by as much as CAPO does.
+        "model.dtype": "float32",
         "methods": ("majority", "sft", "sft_continued", "sft_matched", "sft_extrapolated", "capo"),
-        "train.keep": "best",
         "sft_continued.learning_rate": 1e-4,
         "capo.loss": "softmax",
         "eval.splits": ("test",),
-        "report.select": "energy_score",
     }
-    return load_config("varierr", settings)
+    return load_config("varierr", AS_STUDIED | settings)
 
 
 def get_sweep() -> list[dict]:

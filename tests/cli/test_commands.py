@@ -74,7 +74,7 @@ def test_a_file_name_need_not_be_utf_8():
 def test_overrides_stand_anywhere_and_keep_their_text():
     words = ["sweep", "--config.seed", "-1", "--cell=3,0", "--config=smoke", "--config.wandb.group=a=b --c"]
     found = cli.parse(words).keywords
-    assert (found["overrides"], found["numbers"]) == (["seed=-1", "wandb.group=a=b --c"], [0, 3])
+    assert (found["overrides"], found["numbers"]) == (["seed=-1", "wandb.group=a=b --c"], [3, 0])
 
 
 @pytest.mark.parametrize(("line", "shown"), [("--version", "capo_jax 0."), ("launch tpu -h", "--config.KEY")])
@@ -96,7 +96,7 @@ def test_check_dump_and_pairs_agree(capo, capsys):
     assert (dev["items"], dev["annotations"], dev["annotators"], dev["pairs"]["any"]) == (50, len(dumped), 4, 600)
     assert list(dumped[0]) == ["split", "item", "annotator", "label", "explanation", "inputs"]
     first, *_ = pairs = capo("data", "pairs", "--config", "smoke", "--split", "dev")
-    assert 590 < len(pairs) <= 600  # Identical responses are no pair.
+    assert 580 < len(pairs) <= 49 * 12  # One item stands in train too, and identical responses are no pair.
     assert (first["item"], first["annotator"]) == (dumped[0]["item"], "Ann1")
     assert dumped[0]["inputs"]["review"] in first["prompt"]
     assert first["chosen"].endswith(dumped[0]["explanation"])

@@ -3,6 +3,7 @@ import functools
 import hashlib
 import http.server
 import json
+import resource
 
 import pytest
 
@@ -12,6 +13,7 @@ from capo_jax.data.corpus import SPLITS, Annotation
 from capo_jax.data.summary import summarize
 from capo_jax.errors import CapoError
 from tests import support
+from tests.data.files.writers import CLEAN, HEADER, as_rows, write
 
 # Synthetic, in the form of VariErrNLI.
 ENTRY = {
@@ -75,6 +77,37 @@ def test_the_data_folder_replaces_the_download(upstream, tmp_path, monkeypatch):
     assert len(load_corpus("varierr").splits["test"]) == 1
 
 
+def test_a_folder_with_a_data_sets_name_is_pointed_out_unless_a_run_made_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo").mkdir()
+    write(tmp_path / "demo/mine.csv", HEADER, CLEAN)
+    assert "write ./demo" in load_corpus("demo").notes["warnings"][0]
+    assert as_rows(load_corpus("./demo")) == CLEAN
+    (tmp_path / "demo/sweep.json").touch()
+    assert not load_corpus("demo").notes.get("warnings")
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CAPO_CACHE_DIR", str(tmp_path / "file/cache"))
+    with pytest.raises(CapoError, match=r"Cannot write to the cache .*file/cache.*CAPO_CACHE_DIR"):
+        load_corpus("demo")
+
+
+def test_prepared_data_is_read_with_no_write_and_a_full_disk_leaves_nothing_half_done(tmp_path, monkeypatch):
+    path = str(write(tmp_path / "a.csv", HEADER, [[*row[:4], "so " * 9000, row[5]] for row in CLEAN]))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(CapoError, match=r"Cannot write to the cache .*: its disk is full"):
+            load_corpus(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    prepared = load_corpus(path)
+    monkeypatch.delattr("filelock.FileLock")
+    assert load_corpus(path).splits == prepared.splits and len(as_rows(prepared)) == len(CLEAN)
+
+
 def test_demo_comes_back_from_tfds_in_order():
     assert load_corpus("demo").splits == {split: tuple(demo.generate_items(split)) for split in SPLITS}
 
@@ -84,6 +117,7 @@ def test_demo_comes_back_from_tfds_in_order():
     [
         ("varierr", [388, 50, 50], [1505, 187, 199], {"any": [4426, 530, 596], "same_label": [2528, 368, 364]}),
         ("paraphrase", [400, 50, 50], [1600, 200, 200], {"same_label": [1292, 142, 176], "near": [2466, 292, 348]}),
+        ("puns", [1206, 180, 353], [4358, 668, 1252], {"any": [13408, 2094, 3800], "near": [11542, 1810, 3168]}),
         ("armis", [657, 141, 145], [1971, 423, 435], {}),
         ("convabuse", [2398, 812, 840], [7144, 2414, 2610], {}),
         ("hs-brexit", [784, 168, 168], [4704, 1008, 1008], {}),

@@ -43,6 +43,9 @@ def test_a_revision_is_an_axis_and_is_recorded_and_exported(hub, tmp_path):
     out = tmp_path / "out"
     support.capo("export", tmp_path / "run", "--cell=1", "--annotator=Ann1", "--method=sft", "--out", out, env=env)
     assert json.loads((out / "adapter_config.json").read_text())["revision"] == COMMITS["step1"]
+    branches["main"], other = COMMITS["step1"], tmp_path / "other"
+    support.capo("export", tmp_path / "run", "--cell=0", "--annotator=Ann1", "--method=sft", "--out", other, env=env)
+    assert json.loads((other / "adapter_config.json").read_text())["revision"] == COMMITS["main"]
     assert json.loads((out / "tokenizer_config.json").read_text())["eos_token"] == "~"
 
 
@@ -55,4 +58,4 @@ def test_an_unknown_revision_is_named(hub, tmp_path):
 def test_only_the_hub_has_revisions(tiny_model):
     for name, kind in ("llama-nano", "a preset"), (str(tiny_model("llama")), "a folder"):
         with pytest.raises(CapoError, match=f"model.revision is for a model on the hub, and .* is {kind}"):
-            support.experiment(load_config("smoke", {"model.name": name, "model.revision": "step1"})).check()
+            support.experiment(load_config(support.LEAN, {"model.name": name, "model.revision": "step1"})).check()

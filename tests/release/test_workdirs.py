@@ -31,10 +31,10 @@ def tables(workdir):
     return {name: table(workdir, name) for name in ("results.csv", "scores.csv", "matrices.csv")}
 
 
-def assert_generates(workdir, name, stored):
+def assert_generates(workdir, name, stored, *flags):
     assert stored["generated"]
     for case in stored["generated"]:
-        printed = capo("generate", workdir, "--input", f"{name}/items.jsonl", *case["flags"]).out.splitlines()
+        printed = capo("generate", workdir, "--input", f"{name}/items.jsonl", *case["flags"], *flags).out.splitlines()
         for line, released in zip(map(json.loads, printed), case["lines"], strict=True):
             assert line.pop("probabilities", {}) == pytest.approx(released.get("probabilities", {}), abs=1e-4)
             assert line == {key: value for key, value in released.items() if key != "probabilities"}
@@ -73,11 +73,10 @@ def test_a_run_there_keeps_every_earlier_result_and_model(name, workdir, stored)
     capo("clean", workdir, "--yes")
     for own, rows in tables(workdir).items():
         assert rows[: len(released[own])] == released[own]
-    assert [cell.get("stale", False) for cell in status(workdir)] == [True] * stored["cells"] + [False] * stored[
-        "cells"
-    ]
+    count = stored["cells"]
+    assert [cell.get("stale", False) for cell in status(workdir)] == [True] * count + [False] * count
     if stored["generated"]:
-        assert_generates(workdir, name, stored)
+        assert_generates(workdir, name, stored, "--allow-stale")
 
 
 @some("seeds", of=["run", "seeds"])

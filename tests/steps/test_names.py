@@ -23,7 +23,7 @@ PAIRWISE = "training/losses.py", "-jax.nn.log_sigmoid(", "-2 * jax.nn.log_sigmoi
 
 
 def experiment(**settings):
-    return support.experiment(capo_jax.load_config("smoke", {"methods": METHODS, "data.max_items": 4, **settings}))
+    return support.experiment(capo_jax.load_config(support.LEAN, {"methods": METHODS, "data.max_items": 4, **settings}))
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_every_function_that_training_calls_is_part_of_its_name(tmp_path):
     settings |= {"model.name": "gpt-neo-nano", "lora.rank": 3, "wandb.mode": "disabled", "eval.samples": 1}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Train, "run", watched)
-        capo_jax.run(capo_jax.load_config("smoke", settings), tmp_path)
+        capo_jax.run(capo_jax.load_config(support.LEAN, settings), tmp_path)
     named = set().union(*(code.definitions_reached(step.roots) for step in steps))
     whole = {(module, name) for module, name, _ in named if len(code._definitions(module, name)) == 1}
     missed = set()

@@ -4,6 +4,7 @@ import csv
 
 import capo_jax
 from capo_jax import seeds
+from tests import support
 
 FILLERS = ("river", "stone", "cloud", "paper", "glass", "horse", "table", "music", "light", "grass", "bread", "clock")
 SETTINGS = {
@@ -42,7 +43,7 @@ def write(path, habit=lambda words, label, index: label, seed=0, items=400, nois
 
 
 def run(folder, source, **settings):
-    capo_jax.run(capo_jax.load_config("smoke", {**SETTINGS, "data.source": source, **settings}), folder)
+    capo_jax.run(capo_jax.load_config(support.LEAN, {**SETTINGS, "data.source": source, **settings}), folder)
     return folder
 
 

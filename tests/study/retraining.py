@@ -21,13 +21,14 @@ from capo_jax.inspection.run import Inspection
 from capo_jax.methods.decoder.trained import SFT
 from capo_jax.training.loop import Hyperparameters
 from capo_jax.use.trained import TrainedCell
+from tests import support
 
 SETTINGS = {"model.name": "llama-nano", "methods": ("sft",), "data.annotators": ("Ann1",), "data.max_items": 64}
 
 
 def correlations(folder, learning_rate, seed):
     settings = SETTINGS | {"sft.epochs": 8, "sft.learning_rate": learning_rate, "seed": seed, "wandb.mode": "disabled"}
-    capo_jax.run(capo_jax.load_config("smoke", settings), folder)
+    capo_jax.run(capo_jax.load_config(support.LEAN, settings), folder)
     trained = TrainedCell(folder)
     setup, inspection = trained.inputs, Inspection(trained, "Ann1", "sft")
     step, context = SFT.step(setup, "Ann1"), trained.context

@@ -69,7 +69,7 @@ def shared(tmp_path_factory):
         "train.checkpoint_every": 500,
     }
     workdir = tmp_path_factory.mktemp("shared")
-    capo_jax.run(capo_jax.load_config("smoke", settings), workdir)
+    capo_jax.run(capo_jax.load_config(support.LEAN, settings), workdir)
     return workdir
 
 
@@ -121,6 +121,19 @@ def test_a_new_person_is_learnt_better_than_from_the_base_and_the_result_stands_
         patch.chdir(tmp_path / "m")
         exec(code.replace("'...'", repr(FRESH[0].inputs["review"])), {})
     assert capsys.readouterr().out == answer["text"] + "\n"
+
+
+def test_it_trains_until_held_out_nll_stops_falling_and_never_ends_above_its_start(shared, tmp_path, capsys):
+    def curve(name):
+        points = storage.read_records(next(tmp_path.glob(f"{name}/stages/adapted-*/*/metrics.jsonl")))
+        return [point["dev_nll"] for point in points if "dev_nll" in point]
+
+    source = write_lines(tmp_path / "new.jsonl", rows_by("Ann4", FRESH[:20]))
+    start, end = adapt(shared, "Ann4", source, tmp_path / "a", "--config.adapt.learning_rate=2e-3")
+    assert (nlls := curve("a"))[0] == pytest.approx(start, abs=1e-4) and 3 < len(nlls) < 21
+    assert end == pytest.approx(min(nlls), abs=1e-4) and nlls[-3] == min(nlls)
+    start, end = adapt(shared, "Ann4", source, tmp_path / "b", "--config.adapt.learning_rate=5")
+    assert end == start and len(curve("b")) == 3 and "the model is as it was" in capsys.readouterr().out
 
 
 @pytest.mark.full
@@ -235,7 +248,7 @@ def test_what_is_held_out(tmp_path):
     assert reviews("dev", *earlier) == {first, other}
     assert reviews("train", *earlier) & {first, second} == {second}
     plain = load_corpus(str(path))
-    assert plain.task.input_names == ["review"] and "8 answer(s) are model-written" in plain.notes["warnings"][0]
+    assert plain.task.input_names == ["review"] and "Skipped 8 row(s) that a model wrote" in plain.notes["warnings"][0]
 
 
 def test_accepted_answers_and_learnt_items_are_not_held_out_and_a_few_are_topped_up(tmp_path):
@@ -264,7 +277,7 @@ def test_the_first_runs_settings_give_way_and_hide_no_fault(tmp_path):
 def test_several_peoples_rows_are_not_taken_for_one_persons(tmp_path):
     table = pd.DataFrame(rows_by("Ann4", FRESH[:5]) + rows_by("Ann1", FRESH[5:9]))
     table.rename(columns={"annotator": "Who"}).to_csv(tmp_path / "all.csv", index=False)
-    with pytest.raises(CapoError, match=r"'Who' names Ann4 among others.*annotator_column=Who"):
+    with pytest.raises(CapoError, match=r"(?s)no annotator column.*\n  --config.data.annotator_column=Who"):
         read(tmp_path / "all.csv")
 
 
@@ -339,7 +352,7 @@ def test_a_reduced_blend_has_the_nearest_update_of_its_rank():
 def test_newcomers_are_kept_from_the_pool_and_give_nested_shares_of_their_annotations():
     def setup(count):
         settings = {"adapt.annotations": count, "data.annotators": ("Ann4",), "model.name": "llama-nano"}
-        return Inputs(capo_jax.load_config("smoke", settings))
+        return Inputs(capo_jax.load_config(support.LEAN, settings))
 
     few, more = setup(5), setup(10)
     facts = (fingerprints.facts(flatten(s.config), {"train data": s.corpus.digests["train"]}) for s in (few, more))

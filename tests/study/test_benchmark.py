@@ -22,7 +22,7 @@ TINY = {"model.name": "llama-nano", "data.max_items": 12, "data.annotators": "An
 
 @pytest.mark.full
 def test_an_epoch_counts_each_pair_once_and_leaves_a_trace(tmp_path, capsys):
-    assert cli.main(["bench", "--config", "smoke", *support.flags(TINY), "--json", "--trace", str(tmp_path)]) == 0
+    assert cli.main(["bench", "--config", support.LEAN, *support.flags(TINY), "--json", "--trace", str(tmp_path)]) == 0
     found = json.loads(capsys.readouterr().out)
     items, policy = list(demo.generate_items("train", 12)), ContrastPolicy(demo.TASK)
     pairs = sum(len(policy.candidates(item, *item.by("Ann1"))) for item in items)
@@ -51,7 +51,10 @@ def test_activity_tells_compiling_from_the_host_and_the_device():
 @pytest.mark.full
 def test_a_cells_clock_is_split_by_stage(capsys):
     settings = TINY | {"eval.max_items": 3, "wandb.mode": "disabled"}
-    assert cli.main(["bench", "--config", "smoke", *support.flags(settings), "--json", "--parts=cell,prediction"]) == 0
+    assert (
+        cli.main(["bench", "--config", support.LEAN, *support.flags(settings), "--json", "--parts=cell,prediction"])
+        == 0
+    )
     found = json.loads(capsys.readouterr().out)
     cell, stages = found["cell"], {stage["name"]: stage for stage in found["cell"]["stages"]}
     assert found["prediction"]["items"] == 3
@@ -66,13 +69,14 @@ def test_new_numbers_compile_nothing_and_load_nothing(tiny_model, tmp_path, capl
         settings = TINY | {"model.name": str(tiny_model("gpt_neox")), "methods": ["capo"], "sft.epochs": 1}
         with Activity() as activity:
             capo_jax.run(
-                load_config("smoke", settings | {"eval.max_items": 3, "wandb.mode": "disabled"} | changes), tmp_path
+                load_config(support.LEAN, settings | {"eval.max_items": 3, "wandb.mode": "disabled"} | changes),
+                tmp_path,
             )
         return activity.programs
 
     caplog.set_level("INFO", "capo_jax")
     assert 0 < len(run({})) < 12
-    numbers = {"capo.beta": 0.7, "capo.nll_weight": 0.0, "capo.learning_rate": 0.1, "eval.temperature": 0.6, "seed": 5}
+    numbers = {"capo.beta": 0.7, "capo.nll_weight": 0.0, "capo.learning_rate": 2e-3, "eval.temperature": 0.6, "seed": 5}
     assert run(numbers | {"optimizer.schedule": "cosine"}) == []
     assert caplog.text.count("Loading") == 1
 
@@ -85,7 +89,7 @@ def test_the_step_and_its_clock_import_without_the_data_and_tracking_libraries()
 
 @pytest.mark.full
 def test_more_items_need_no_more_device_memory():
-    few, many, *_ = Benchmark(support.experiment(load_config("smoke", TINY))).scaling()
+    few, many, *_ = Benchmark(support.experiment(load_config(support.LEAN, TINY))).scaling()
     assert (many["items"], many["step_memory_bytes"]) == (10 * few["items"], few["step_memory_bytes"])
 
 

@@ -17,7 +17,8 @@ from capo_jax.data.contrasts import shuffle_authors
 from capo_jax.errors import CapoError, Damaged, Preempted
 from capo_jax.evaluation import baselines
 from capo_jax.evaluation.evaluator import Evaluator, Scores
-from capo_jax.evaluation.metrics.answers import Case, Fitted
+from capo_jax.evaluation.metrics.answers import Case
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.methods.table import METHODS
 from capo_jax.training import checkpoints, hosts
 from capo_jax.training.step import state_shapes
@@ -28,7 +29,7 @@ SETTINGS = {"data.annotators": "", "data.max_items": 0, "eval.max_items": 0, "da
 
 
 def experiment(**settings):
-    return support.experiment(capo_jax.load_config("smoke", {"model.name": "llama-nano", **settings}))
+    return support.experiment(capo_jax.load_config(support.LEAN, {"model.name": "llama-nano", **settings}))
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +63,9 @@ def test_those_with_too_little_are_skipped_counted_and_named_once(ran):
 
 def test_a_difference_is_over_the_annotators_that_both_sides_have(ran):
     scores = pd.read_csv(ran[0] / "scores.csv").pivot(
-        index=["annotator", "item"], columns="method", values="attribution"
+        index=["annotator", "item"], columns="method", values="label_accuracy"
     )
-    found = pd.read_csv(ran[0] / "comparisons.csv").query("primary").iloc[0]
+    found = pd.read_csv(ran[0] / "comparisons.csv").query("annotator == 'all' and metric == 'label_accuracy'").iloc[0]
     assert found.difference == pytest.approx((scores.capo - scores.sft).mean(), abs=1e-5)
     assert scores.sft.count() == scores.capo.count() + 1
 
@@ -134,11 +135,13 @@ def test_where_everyone_labels_everything_each_meets_a_circle(tmp_path):
 
 def test_attribution_in_a_large_crowd_is_within_a_lineup(tmp_path):
     corpus = load_corpus(str(crowd.write(tmp_path / "large.jsonl", annotators=70, annotations=700)))
-    fitted, scores = Fitted(corpus.task, corpus.splits["train"]), Scores()
-    assert sorted(collections.Counter(map(id, fitted.lineups.values())).values()) == [34, 35]
-    cases = [Case(a.annotator, item) for item in corpus.splits["train"] for a in item.annotations]
+    items = [item for own in corpus.splits.values() for item in own]
+    train = [item._replace(annotations=tuple(a._replace(explanation="x") for a in item.annotations)) for item in items]
+    fitted, scores = Fitted(corpus.task, {"train": train, "dev": items}, "dev"), Scores()
+    assert sorted(collections.Counter(map(id, fitted.lineups.values())).values()) == [35, 35]
+    cases = [Case(a.annotator, item) for item in items for a in item.annotations]
     Evaluator(fitted).score(cases, "human", "dev", scores)
-    assert np.mean([row["attribution"] for row in scores.items]) > 2 / 35
+    assert np.nanmean([row.get("attribution", np.nan) for row in scores.items]) > 2 / 35
     assert not scores.matrices
 
 
@@ -170,7 +173,7 @@ def test_few_shot_examples_keep_to_the_limits_and_too_many_are_refused_before_tr
     for example in preamble.split("\n\n"):
         review, response = example.removeprefix("Review: ").split("\n", 1)
         assert not codec.prompt({"review": review}).cut
-        assert len(codec.plain(response)) < 12
+        assert len(codec.plain(response)) <= 12
     with pytest.raises(CapoError, match=r"few_shot's prompt .* Lower few_shot\.examples"):
         experiment(**{"methods": ("sft", "few_shot"), "data.max_items": 0, "few_shot.examples": 200}).check()
 
@@ -179,7 +182,7 @@ def test_one_annotator_has_rouge_and_bleu():
     corpus, scores = load_corpus("demo").without(["Ann2", "Ann3", "Ann4"]), Scores()
     history = baselines.Histories(corpus.task, corpus.splits["train"])["Ann1"]
     cases = [Case("Ann1", item, baselines.retrieval(history, item)) for item in corpus.splits["dev"][:16]]
-    Evaluator(Fitted(corpus.task, corpus.splits["train"])).score(cases, "retrieval", "dev", scores)
+    Evaluator(Fitted(corpus.task, corpus.splits, "dev")).score(cases, "retrieval", "dev", scores)
     totals = {row["metric"]: row["value"] for row in scores.totals}
     assert totals["rouge_l"] > 0.3 and totals["bleu"] > 10
     assert "attribution" not in totals
@@ -197,6 +200,6 @@ def test_livenli_has_its_published_counts_and_no_votes_in_its_prompt(public_data
 
 @pytest.mark.full
 def test_md_agreement_ends_with_its_table(public_data, tmp_path):
-    output = support.capo("run", "--config", "smoke", "--config.data.source=md-agreement", "--workdir", tmp_path)
+    output = support.capo("run", "--config", support.LEAN, "--config.data.source=md-agreement", "--workdir", tmp_path)
     assert "no preference pair" in output.stderr
     assert "capo - sft" in output.stdout

@@ -20,7 +20,7 @@ METHODS = ("sft", "sft_continued", "capo")
 
 
 def experiment(**settings):
-    return support.experiment(load_config("smoke", {"methods": METHODS, "data.annotators": ["Ann1"], **settings}))
+    return support.experiment(load_config(support.LEAN, {"methods": METHODS, "data.annotators": ["Ann1"], **settings}))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,7 @@ def experiment(**settings):
                 ("lora.alpha", 1),
                 ("optimizer.clip_norm", 2),
                 ("data.train_fraction", 0.5),
+                ("data.per_annotator", 5),
                 ("data.max_response_tokens", 20),
             ]
         ),
@@ -70,7 +71,7 @@ def test_curves_are_decoded_only_for_the_methods_that_are_named():
 )
 def test_a_curve_that_cannot_be_drawn_is_refused(settings, message):
     with pytest.raises(CapoError, match=message):
-        validate(load_config("smoke", {"methods": ("sft_matched", "capo"), **settings}))
+        validate(load_config(support.LEAN, {"methods": ("sft_matched", "capo"), **settings}))
 
 
 def test_a_new_key_renames_no_step_and_a_changed_default_renames_those_that_read_it(monkeypatch):
@@ -112,7 +113,7 @@ def test_every_key_that_can_change_a_result_is_read_by_some_step(tiny_model, tmp
     first = experiment(**base, **{"data.max_items": 4, "eval.max_items": 1, "edo.members": 1, "few_shot.examples": 1})
     keys, settings = set(first.steps), configs.flatten(first.config)
     numbers = {k: 2 * v or 1 for k, v in configs.result_settings(settings).items() if type(v) in (int, float)}
-    changes = {k: v for k, v in numbers.items() if not k.startswith("data.")} | {"prefix_bridge.joint": True}
+    changes = {k: v for k, v in numbers.items() if not k.startswith(("data.", "tune."))} | {"prefix_bridge.joint": True}
     for key, value in (changes | OTHER_VALUES).items():
         other = Experiment(Inputs(configs.make_config(settings | {key: value}), first.inputs.library))
         assert set(other.steps) != keys, key
@@ -121,7 +122,7 @@ def test_every_key_that_can_change_a_result_is_read_by_some_step(tiny_model, tmp
 def test_majority_alone_needs_no_weights_and_no_tokenizer(tiny_model, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny_model("llama") / "config.json").read_bytes())
     settings = {"methods": "majority", "model.name": str(tmp_path), "wandb.mode": "disabled"}
-    assert "label_accuracy" in set(run(load_config("smoke", settings), tmp_path / "run").metric)
+    assert "label_accuracy" in set(run(load_config(support.LEAN, settings), tmp_path / "run").metric)
 
 
 def test_an_annotators_steps_do_not_depend_on_who_else_is_a_target():
@@ -170,7 +171,7 @@ def test_the_control_counts_no_cut_in_the_contrasts_that_it_never_sees():
 def test_a_method_with_no_pair_is_refused():
     corpus = load_corpus("demo")
     items = tuple(item for item in corpus.splits["train"] if len({a.label for a in item.annotations}) == 1)
-    config = load_config("smoke", {"capo.contrast": "different_label"})
+    config = load_config(support.LEAN, {"capo.contrast": "different_label"})
     agreed = support.experiment(config, dataclasses.replace(corpus, splits={**corpus.splits, "train": items}))
     with pytest.raises(CapoError, match=r"leaves Ann1.* with no preference pair"):
         agreed.check()

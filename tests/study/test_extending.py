@@ -37,7 +37,7 @@ def _nothing_stays_registered():
 
 
 def write(folder, code):
-    (folder / "mine.py").write_text(code)
+    (folder / "mine.py").write_text(code.replace('"smoke"', repr(support.LEAN)))
     return str(folder / "mine.py")
 
 
@@ -163,7 +163,7 @@ def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_m
     shutil.copytree(finished_run[0] / "stages", tmp_path / "w/stages")
     small = support.SMALL | {"data.annotators": ["Ann1", "Ann2"], "model.name": str(tiny_model("llama"))}
     cells = capo_jax.axis("methods", [("sft", "capo"), ("sft", entry.name)])
-    results = capo_jax.sweep(capo_jax.load_config("smoke", small), cells, tmp_path / "w")
+    results = capo_jax.sweep(capo_jax.load_config(support.LEAN, small), cells, tmp_path / "w")
     pd.testing.assert_frame_equal(results, capo_jax.open_run(tmp_path / "w").results)
     with pytest.raises(CapoError, match="2 cells"):
         capo_jax.open_run(tmp_path / "w").generate([], "Ann1")

@@ -175,7 +175,7 @@ def test_terms_are_read_as_people_write_them(tmp_path, content, text, twin):
 def test_a_doubtful_file_of_swaps_is_refused(tmp_path, content, message):
     (tmp_path / "swaps").write_text(content)
     with pytest.raises(CapoError, match=message):
-        support.experiment(capo_jax.load_config("smoke", {"fairness.swaps": str(tmp_path / "swaps")})).check()
+        support.experiment(capo_jax.load_config(support.LEAN, {"fairness.swaps": str(tmp_path / "swaps")})).check()
 
 
 def test_influence_puts_mislabelled_annotations_on_top(tmp_path, capsys):

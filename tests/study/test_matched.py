@@ -56,7 +56,7 @@ def test_both_baselines_have_capos_dev_nll_and_the_matched_one_leads_the_table(m
     assert next(line for line in matched_run[1].splitlines() if "capo - " in line).startswith("capo - sft_matched")
     primary = pd.read_csv(matched_run[0] / "comparisons.csv").query("primary")
     assert primary[["method", "baseline", "annotator", "metric"]].to_numpy().tolist() == [
-        ["capo", "sft_matched", "all", "attribution"]
+        ["capo", "sft_continued", "all", "nll"]
     ]
 
 
@@ -75,28 +75,29 @@ def test_the_baselines_match_on_smoke_and_on_a_real_model(arguments, tmp_path, p
     assert assert_matched_or_explained(tmp_path, output) > 0
 
 
-def exported(workdir, method, base, folder, annotator="Ann1"):
+def exported(workdir, method, base, folder, annotator="Ann1", merge=False):
     import peft
 
     from third_party import transformers_reference as reference
 
-    assert cli.main(["export", str(workdir), "--annotator", annotator, "--method", method, "--out", str(folder)]) == 0
-    return peft.PeftModel.from_pretrained(reference.load(base), folder)
+    flags = ["--annotator", annotator, "--method", method, "--out", str(folder), *["--merge"] * merge]
+    assert cli.main(["export", str(workdir), *flags]) == 0
+    return reference.load(folder) if merge else peft.PeftModel.from_pretrained(reference.load(base), folder)
 
 
-def test_tempered_log_probabilities_are_pytorchs(matched_run, tiny_model, tmp_path):
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_export_holds_its_temperature(merge, matched_run, tiny_model, tmp_path):
     import torch
 
     workdir, codec = matched_run[0], TrainedCell(matched_run[0]).codec
-    model = exported(workdir, "sft_matched", tiny_model("llama"), tmp_path)
-    temperature = figures(workdir)["temperature", "sft_matched", "Ann1"]
-    assert f"divide the logits by {temperature:.4f}" in (tmp_path / "README.md").read_text()
+    model = exported(workdir, "sft_matched", tiny_model("llama"), tmp_path, merge=merge)
+    assert figures(workdir)["temperature", "sft_matched", "Ann1"] < 0.99
     scores = pd.read_csv(workdir / "scores.csv").query("method == 'sft_matched' and annotator == 'Ann1'")
     for item in load_corpus("demo").splits["dev"][:3]:
         prompt, response = codec.prompt(item.inputs).ids, codec.response(item.by("Ann1")[0]).ids
         with torch.no_grad():
             logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-        nll = torch.nn.functional.cross_entropy(logits / temperature, torch.tensor(response))
+        nll = torch.nn.functional.cross_entropy(logits, torch.tensor(response))
         assert scores.nll[scores["item"] == item.id].item() == pytest.approx(nll.item(), abs=1e-4)
 
 
@@ -125,7 +126,7 @@ def test_the_extrapolated_update_is_the_formulas_and_exports_and_generates(match
 
 
 def test_the_matching_reads_no_test_item():
-    config = capo_jax.load_config("smoke", {"methods": METHODS, "eval.splits": ("dev", "test")})
+    config = capo_jax.load_config(support.LEAN, {"methods": METHODS, "eval.splits": ("dev", "test")})
     corpus = load_corpus("demo")
 
     def keys(**splits):

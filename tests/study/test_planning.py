@@ -21,13 +21,13 @@ needs_gpu = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin")
 
 def programs(name, is_abstract=False, **settings):
     (topology,) = find_topologies(name)
-    experiment = planning.experiment_for(flatten(load_config("smoke", settings)), is_elsewhere=True)
+    experiment = planning.experiment_for(flatten(load_config(support.LEAN, settings)), is_elsewhere=True)
     mesh = planning.mesh_for(experiment, topology, topology.chip.memory, is_abstract)
     return planning.programs_of(experiment, mesh, topology.chip.memory)
 
 
 def plan(capsys, settings, *options):
-    assert cli.main(["plan", "--config", "smoke", *support.flags(settings), "--json", *options]) == 0
+    assert cli.main(["plan", "--config", support.LEAN, *support.flags(settings), "--json", *options]) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -44,7 +44,7 @@ def test_a_model_that_the_hub_refuses_is_planned_as_its_preset_with_one_warning(
         raise CapoError("The hub refused access.")
 
     monkeypatch.setattr("capo_jax.models.hub.download", refuse)
-    settings = flatten(load_config("smoke", {"model.name": "EleutherAI/pythia-12b"}))
+    settings = flatten(load_config(support.LEAN, {"model.name": "EleutherAI/pythia-12b"}))
     topology = planning.smallest_fitting(settings, find_topologies("h100"))
     found = planning.make_plan(settings, None, 0.3, topology.chip.memory, None)
     assert (found["model"], found["parameters"]) == ("EleutherAI/pythia-12b", 11_846_072_320)
@@ -64,7 +64,7 @@ def test_a_gpus_float32_peak_is_what_its_lanes_give(name):
 
 
 def test_matched_baselines_leave_no_training_uncounted():
-    matched = forecast.dry_experiment(flatten(load_config("smoke", {"methods": ("sft_matched", "capo")})))
+    matched = forecast.dry_experiment(flatten(load_config(support.LEAN, {"methods": ("sft_matched", "capo")})))
     assert None not in forecast.step_costs(matched, {}).values()
 
 

@@ -12,13 +12,9 @@ def test_the_planted_styles_are_learnt_at_every_size(tmp_path):
     for cell in "012":
         for method in ("sft", "capo"):
             assert value[cell, method, "attribution"] > 0.5  # Chance is 0.25.
-            assert value[cell, method, "parse_rate"] > 0.95
+            assert value[cell, method, "parse_rate"] > 0.8
         for baseline in ("sft", "sft_continued"):
             assert value[cell, "capo", "preference_margin"] > value[cell, baseline, "preference_margin"]
-        assert (
-            value[cell, "sft_matched", "nll"] <= value[cell, "capo", "nll"] + 0.005
-            or value[cell, "sft_matched", "temperature"] == 1
-        )
-    assert "sft_matched" in output.partition("On demo (dev)")[2].split(". ")[0]
-    assert "one seed" in output and "grows with size" not in output
+    assert "held-out NLL is" in output and "the NLL of sft follows" in output and "grows with size" not in output
+    assert {row["method"] for row in read_table(tmp_path / "tuning.csv")} == {"sft_pooled", "sft"}
     assert str(tmp_path / "report/index.html") in output

@@ -30,7 +30,7 @@ OVERFITTING = {
 
 @pytest.fixture
 def config(tiny_model):
-    return lambda **more: capo_jax.load_config("smoke", {**SMALL, "model.name": str(tiny_model("llama")), **more})
+    return lambda **more: capo_jax.load_config(support.LEAN, {**SMALL, "model.name": str(tiny_model("llama")), **more})
 
 
 def curve(workdir, method):

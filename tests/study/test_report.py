@@ -19,7 +19,7 @@ def test_a_cells_table_has_its_own_differences_and_not_those_pooled_over_seeds(t
     results = simulate(tmp_path, cells, lambda settings, _: (0.3, -0.1)[settings["seed"]]).results
     print_results(results, results.workdir.cell(1))
     output = capsys.readouterr().out
-    assert re.findall(r"capo - sft_continued +(\S+)", output) == ["-0.100", "-0.100"]  # On dev and on test.
+    assert re.findall(r"capo - sft_continued .*?] +(\S+)", output) == ["-0.100", "-0.100"]  # On dev and on test.
     assert "seed 1 alone" in output
 
 
@@ -60,9 +60,8 @@ def test_cuts_dropped_contrasts_and_untuned_sizes_are_said(tmp_path):
 
 def test_cells_on_other_data_get_a_verdict_of_their_own_and_are_called_stale(tmp_path):
     cells = grid(sizes("f", 1e6), axis("seed", [0, 1]))
-    findings = simulate(
-        tmp_path, cells, lambda s, _: (0.3, 0.1)[s["seed"]], record=lambda s: {"data": {"dev": f"v{s['seed']}"}}
-    )
+    records = [{"fingerprints": {"dev data": version}} for version in ("one", "another")]
+    findings = simulate(tmp_path, cells, lambda s, _: (0.3, 0.1)[s["seed"]], record=lambda s: records[s["seed"]])
     path, (latest, earlier) = write_report(findings.results)
     assert latest.startswith("On demo (test)") and "+0.100" in latest
     assert earlier.startswith("On demo, stale version 1 (test)") and "+0.300" in earlier

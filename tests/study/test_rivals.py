@@ -153,7 +153,7 @@ def explain(folder, planted_run, tiny_model, source, methods, **more):
     """By method, what was generated for one annotator."""
     given = planted_run[1] | EXPLAINING | {"data.source": source, "data.annotators": "strict", "methods": methods}
     given |= {"encoder.name": given["model.name"], "model.name": str(tiny_model("llama")), "data.max_items": 24}
-    totals = run(load_config("smoke", given | more), folder)
+    totals = run(load_config(support.LEAN, given | more), folder)
     record = storage.read_json(next(folder.glob("cells/*/cell.json")))
     return totals, {own["method"]: storage.read_records(folder / own["path"]) for own in record["predictions"]}
 
@@ -173,7 +173,9 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
     methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")
     totals, found = explain(tmp_path / "run", planted_run, tiny_model, source, methods)
     record = storage.read_json(next(tmp_path.glob("run/cells/*/cell.json")))
-    assert set(record["stages"]) == {s.name for s in support.experiment(load_config("smoke", record["settings"])).steps}
+    assert set(record["stages"]) == {
+        s.name for s in support.experiment(load_config(support.LEAN, record["settings"])).steps
+    }
     guessed = storage.read_records(tmp_path / "run" / record["guesses"]["passport"])[:6]
     predicted = [f"Label: {row['guesses']['strict']['labels'][0]}" for row in guessed]
     gold = pd.read_csv(source).query("split == 'test' and annotator == 'strict'").label[:6]
@@ -183,7 +185,7 @@ def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(plan
     own = [row["guesses"]["strict"]["probabilities"] for row in guessed]
     of_labels = [np.log(p[label == "yes"] / sum(p)) for p, label in zip(own, gold, strict=True)]
     assert [row["likelihoods"][2]["label_logprob"] for row in found["posthoc"]] == pytest.approx(of_labels, abs=1e-5)
-    assert set(pooled(totals, "attribution").index) == {"human", *methods[1:]}
+    assert set(pooled(totals, "copy_rate").index) == {"human", *methods[1:]}
     assert set(totals.model[totals.method == "passport"]) == {planted_run[1]["model.name"]}
     assert_serves(tmp_path / "run", source, "prefix_bridge", found)
 

@@ -3,6 +3,7 @@
 import math
 import shutil
 import signal
+import subprocess
 
 import jax
 import numpy as np
@@ -101,7 +102,7 @@ def test_a_finished_run_trains_nothing_even_after_a_move(finished_run, tmp_path,
     before = set((moved / "stages").rglob("*"))
     assert cli.main([*arguments, "--workdir", str(moved)]) == 0
     output = capsys.readouterr()
-    assert (output.out, results(moved)) == (table, results(workdir))
+    assert (output.out.replace(str(moved), str(workdir)), results(moved)) == (table, results(workdir))
     assert set((moved / "stages").rglob("*")) == before
     assert "Loading" not in output.err
 
@@ -164,3 +165,14 @@ def test_compiles_do_not_grow_with_epochs_or_annotators(tiny_model, tmp_path):
         assert run("large", {"data.annotators": "Ann2,Ann3", "sft.epochs": 3, "capo.epochs": 2}) == []
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.full
+def test_a_disk_that_fills_in_a_save_gives_one_message(tmp_path, tiny_model):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("Mounting a small disk needs root")
+    try:
+        said = support.capo(*support.run_arguments(tiny_model("llama")), "--workdir", tmp_path / "w", status=1).stderr
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    assert "Traceback" not in said and "disk is full" in said.splitlines()[-1]

@@ -16,7 +16,7 @@ BUNDLES = [
     ResponseGroup((5,), ((6, 6, 6),), ((),), (-1.0,)),
 ]
 LOGPROBS = np.array([[-4.0, -8.0, -6.0, -9.0, *[0.0] * 12]])
-NLL = 4 / 2 + 9 / 3
+NLL = 2 * (4 + 9) / (2 + 3)  # Two targets, each with the mean over the tokens of both.
 
 
 def log_sigmoid(x):
@@ -37,7 +37,7 @@ def test_worked_losses(loss, preference):
     objective = Objective(LOSSES.get(loss), beta=0.5, nll_weight=0.25)
     assert objective(support.as_device(LOGPROBS), rows)["loss"][0] == pytest.approx(preference + 0.25 * NLL)
     gradient = jax.grad(lambda logprobs: objective(logprobs, rows)["loss"][0])(LOGPROBS)[0]
-    assert gradient[3] == pytest.approx(-0.25 / 3)
+    assert gradient[3] == pytest.approx(-0.25 * 2 / 5)
     assert not gradient[4:].any()
 
 

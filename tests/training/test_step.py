@@ -69,21 +69,20 @@ def test_one_contrast_gives_trls_loss_and_gradients(kind, loss, trl_loss, tiny_m
     assert support.relative_error(dict(export.peft_tensors(policy.model, grads)), expected) < 1e-4
 
 
-def test_full_tuning_gives_pytorchs_gradients(tiny_model):
+def test_full_tuning_gives_pytorchs_gradients_of_the_mean_over_all_tokens(tiny_model):
     import torch
 
     from capo_jax.models.weights import named_tensors
     from third_party import transformers_reference
 
     policy, base, _ = support.load(tiny_model("gpt_neo"), rank=0)
-    (group,) = support.random_groups(1, responses=1)
-    grads, _ = gradients(
-        Recipe(policy, Objective()), {}, support.random_adapters(policy, base), support.packed([group], 64)
-    )
-    theirs, (response,) = transformers_reference.load(tiny_model("gpt_neo")), group.responses
-    theirs(
-        torch.tensor([group.prompt + response]), labels=torch.tensor([(-100,) * len(group.prompt) + response])
-    ).loss.backward()
+    groups = [ResponseGroup((5, 6, 7), ((8, 9),)), ResponseGroup((10,), (tuple(range(11, 20)),))]
+    rows = packing.stack([packing.lay_out([group], 64) for group in groups])
+    recipe = Recipe(policy, Objective(), rows_per_adapter=2, microbatches=2)
+    grads, _ = gradients(recipe, {}, support.random_adapters(policy, base), support.as_device(rows))
+    theirs = transformers_reference.load(tiny_model("gpt_neo"))
+    tokens = torch.tensor([[5, 6, 7, 8, 9, 0, 0, 0, 0, 0], list(range(10, 20))])
+    theirs(tokens, labels=tokens.masked_fill((tokens < 8) | (tokens == 10), -100)).loss.backward()
     ours = dict(named_tensors(policy.model, jax.tree.map(lambda g: g[0], grads["params"])))
     assert support.relative_error(ours, {name: w.grad.numpy() for name, w in theirs.named_parameters()}) < 1e-4
 
@@ -163,7 +162,7 @@ def test_bfloat16_compute_keeps_scores_and_state_in_float32(tiny_model):
     exact, exact_base, mesh = support.load(tiny_model("llama"))
     policy, base, _ = support.load(tiny_model("llama"), dtype=jnp.bfloat16)
     weights, groups = support.random_adapters(policy, base), support.random_groups(3)
-    assert {w.dtype.name for w in jax.tree.leaves(base)} == {"bfloat16"}
+    assert {w.dtype.name for w in jax.tree.leaves(base) if w.ndim == 3} == {"bfloat16"}
     scores = np.array(Runner(policy, base, weights, mesh, 64).score(groups))
     np.testing.assert_allclose(scores, Runner(exact, exact_base, weights, mesh, 64).score(groups), rtol=0.01)
     assert (scores != scores.astype(jnp.bfloat16)).all()

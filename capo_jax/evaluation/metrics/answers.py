@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
+from scipy import special
 
 from capo_jax import seeds
 from capo_jax.data import crowds
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Item
-from capo_jax.data.tasks import Task
 from capo_jax.data.words import spaced, words
 from capo_jax.evaluation.metrics import attribution, labels, style
-from capo_jax.evaluation.metrics.attribution import Attributor, Embed
+from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.predictions import Likelihood, Prediction
 
 # The library's own tokenizer drops every letter outside ASCII.
@@ -27,65 +27,39 @@ _ROUGE = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=types.SimpleNames
 
 
 class Case(NamedTuple):
-    """One annotator on one item. With no prediction, the human's own text is scored."""
+    """One annotator on one item. With no prediction, the human's own text is scored.
+
+    Attributes:
+        pooled: The pooled model's prediction for the same annotator and item.
+    """
 
     annotator: str
     item: Item
     prediction: Prediction | None = None
-
-
-class Lineup:
-    """Authors whom the classifiers tell from one another: everyone, or in a crowd a share of them."""
-
-    def __init__(self, authors: list[str], vectors: Any, embed: Embed | None) -> None:
-        self.authors, self._vectors, self._embed = authors, vectors, embed
-        self.written: list[tuple[str, str]] = []  # Their training texts, each with its author.
-
-    @functools.cached_property
-    def attributors(self) -> dict[str, Attributor]:
-        texts, authors = map(list, zip(*self.written, strict=True))
-        return {
-            "characters": Attributor(self._vectors, texts, authors),
-            "plain": Attributor.of_characters(texts, authors, attribution.plain),
-            **({"embedding": Attributor(self._embed, texts, authors)} if self._embed else {}),
-        }
-
-
-class Fitted:
-    """What the metrics learn from the human training text."""
-
-    def __init__(self, task: Task, train: Sequence[Item], embed: Embed | None = None) -> None:
-        self.task, self.embed = task, embed
-        written = [(a, item) for item in train for a in item.annotations if a.explanation]
-        texts, authors = [" ".join(a.explanation.split()) for a, _ in written], [a.annotator for a, _ in written]
-        self.seen = set(texts)
-        self.style = style.quintiles(np.array([style.features(a.explanation, item.inputs) for a, item in written]))
-        self.style_features = style.features_of(texts)
-        self.vectors: Any = attribution.character_features(texts) if texts else None
-        self.lineups: dict[str, Lineup] = {}  # By author.
-        for names in crowds.dealt(sorted(set(authors)), crowds.LINEUP, "lineup") if len(set(authors)) > 1 else ():
-            self.lineups |= dict.fromkeys(names, Lineup(names, self.vectors, embed))
-        for text, author in zip(texts, authors, strict=True) if self.lineups else ():
-            self.lineups[author].written.append((text, author))
+    pooled: Prediction | None = None
 
 
 class ItemAnswer:
     """`texts` are the sampled explanations. There are none where the human gave none to imitate.
 
     Attributes:
+        judge: Of attribution. It has not seen this item, and is None if it would not know the annotator.
         others: The answers of the item's other annotators, by the same method.
         vectors: Of `texts` and then `references`, where there are two samples or more.
     """
 
     def __init__(self, case: Case, fitted: Fitted) -> None:
-        (self.annotator, self.item, self.prediction), self.fitted = case, fitted
+        (self.annotator, self.item, self.prediction, self.pooled), self.fitted = case, fitted
         self.embed: Any = fitted.embed
-        self.lineup: Any = fitted.lineups.get(self.annotator)
+        self.judge: Any = fitted.judge(self.annotator, self.item)
         self.gold = labels.labels_by(self.item, self.annotator)
         self.references = [" ".join(a.explanation.split()) for a in self.item.by(self.annotator) if a.explanation]
-        self.outputs = [self.prediction.greedy, *self.prediction.samples] if self.prediction else []
-        self.label = self.outputs[0].label if self.outputs else self.gold[0]
-        self.texts = [o.explanation for o in self.outputs[1:]] if self.outputs and self.references else self.references
+        self.outputs = self.prediction.outputs if self.prediction else []
+        self.is_labelled = not self.prediction or bool(self.prediction.greedy or self.prediction.label_probabilities)
+        self.label = self.prediction.label(fitted.task) if self.prediction else self.gold[0]
+        self.texts = self.references
+        if self.prediction and self.references:
+            self.texts = [sample.explanation for sample in self.prediction.samples]
         self.parsed = [text for text in self.texts if text]
         self.likelihoods = self.prediction.likelihoods if self.prediction else []
         self.likelihood = self.likelihood_of(self.annotator)
@@ -122,8 +96,24 @@ class ItemAnswer:
 
     def identified(self) -> list[bool]:
         """For each of the annotator's real responses, whether their own model finds it likelier than any other does."""
-        own = (index for index, a in enumerate(self.item.annotations) if a.annotator == self.annotator)
-        return [all(self.likelihoods[i].logprob > o.likelihoods[i].logprob for o in self.others) for i in own]
+        own_R = self._logprobs(self.likelihoods)
+        return np.all([own_R > self._logprobs(other.likelihoods) for other in self.others], axis=0).tolist()
+
+    def author_log_loss(self) -> np.ndarray:
+        """For each of those responses, minus the log of its own model's share of all the models' likelihoods."""
+        logprobs_MR = np.array([self._logprobs(answer.likelihoods) for answer in (self, *self.others)])
+        return special.logsumexp(logprobs_MR, axis=0) - logprobs_MR[0]
+
+    def personal_bits(self) -> np.ndarray | float:
+        """For each of those responses, the bits that their model saves against the pooled one."""
+        if not (self.pooled and self.pooled.likelihoods):
+            return math.nan
+        return (self._logprobs(self.likelihoods) - self._logprobs(self.pooled.likelihoods)) / math.log(2)
+
+    def _logprobs(self, likelihoods: Sequence[Likelihood]) -> np.ndarray:
+        """Of the annotator's own responses, among those of the whole item."""
+        both = zip(self.item.annotations, likelihoods, strict=True)
+        return np.array([each.logprob for annotation, each in both if annotation.annotator == self.annotator])
 
     def energy_score(self) -> float:
         if self.vectors is None:
@@ -131,13 +121,13 @@ class ItemAnswer:
         return attribution.energy_score((self.vectors @ self.vectors.T).toarray(), len(self.texts))
 
     def attribution(self, features: str = "characters", human: bool = False) -> float:
-        probabilities = self.lineup.attributors[features].probabilities(self.references if human else self.texts)
-        return probabilities[:, self.lineup.authors.index(self.annotator)].mean()
+        probabilities = self.judge.probabilities(self.references if human else self.texts, features)
+        return probabilities[:, self.judge.lineup.authors.index(self.annotator)].mean()
 
     @functools.cached_property
     def taken_for(self) -> dict[str, float]:
         """For each author, the share of the texts for which the classifier names them."""
-        probabilities, authors = self.lineup.attributors["characters"].probabilities(self.texts), self.lineup.authors
+        probabilities, authors = self.judge.probabilities(self.texts), self.judge.lineup.authors
         named = probabilities.argmax(axis=1)[probabilities.any(axis=1)]
         return dict(zip(authors, np.bincount(named, minlength=len(authors)) / len(self.texts), strict=True))
 
@@ -165,11 +155,12 @@ class Answers:
         self.lineup: Any = fitted.lineups.get(self.annotator)
         self.answers = [ItemAnswer(case, fitted) for case in cases]
         self.labels = [answer.label for answer in self.answers]
+        self.is_labelled = self.answers[0].is_labelled
         self.explained = [answer for answer in self.answers if answer.texts]
+        self.judged = [answer for answer in self.explained if answer.judge]
         self.parsed = [text for answer in self.answers for text in answer.parsed]
-        for attributor in self.lineup.attributors.values() if self.lineup else ():  # In one batch, which it remembers.
-            attributor.probabilities([text for answer in self.explained for text in answer.texts + answer.references])
-        if fitted.vectors and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
+        self.has_style = bool(self.parsed and fitted.seen)
+        if fitted.seen and (sampled := [a for a in self.explained if a.prediction and len(a.texts) > 1]):
             vectors = fitted.vectors([text for answer in sampled for text in answer.texts + answer.references])
             ends = itertools.accumulate(len(answer.texts + answer.references) for answer in sampled)
             for answer, end in zip(sampled, ends, strict=True):
@@ -180,9 +171,9 @@ class Answers:
         return max(counts.values(), default=0) / len(self.labels)
 
     def group_accuracy(self, size: int) -> float:
-        if size > len(self.explained):
+        if size > len(self.judged):
             return math.nan
-        per_item = [self.lineup.attributors["characters"].probabilities(answer.texts) for answer in self.explained]
+        per_item = [answer.judge.probabilities(answer.texts) for answer in self.judged]
         author, rng = self.lineup.authors.index(self.annotator), seeds.generator("groups", self.annotator, size)
         return attribution.group_accuracy(per_item, author, size, rng)
 
@@ -205,6 +196,7 @@ class Panel:
     def __init__(self, by_annotator: Mapping[str, Answers], fitted: Fitted) -> None:
         self.by_annotator, self.several = by_annotator, 1 < len(by_annotator) <= crowds.LINEUP
         self.embed: Any = fitted.embed
+        self.is_labelled = all(own.is_labelled for own in by_annotator.values())
         self.parsed = all(own.parsed for own in by_annotator.values())
 
     def kappas(self, true: bool) -> np.ndarray:

@@ -58,7 +58,8 @@ def _side(side: str, figure: str, shown: str, heading: str = "") -> Metric:
 
 
 _MAIN = "table differences headline"
-_NAMED, _SAMPLED, _STYLED = "texts lineup", "texts prediction", "parsed prediction lineup"
+_NAMED, _SAMPLED, _STYLED = "texts judge", "texts prediction", "has_style prediction"
+_LABELLED = "prediction is_labelled"
 
 # fmt: off
 METRICS = {metric.name: metric for metric in [
@@ -67,6 +68,10 @@ METRICS = {metric.name: metric for metric in [
     Metric("energy_score", ItemAnswer, ItemAnswer.energy_score, "lower", shown=_MAIN, heading="energy"),
     Metric("identification", ItemAnswer, ItemAnswer.identified, needs="likelihood others", shown=_MAIN,
            heading="identified", weight="responses"),
+    Metric("author_log_loss", ItemAnswer, ItemAnswer.author_log_loss, "lower", "likelihood others", _MAIN,
+           "author loss", "responses"),
+    Metric("personal_bits", ItemAnswer, ItemAnswer.personal_bits, needs="likelihood", shown="table headline",
+           heading="bits", weight="responses"),
     Metric("swap_gap", ItemAnswer, ItemAnswer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
     _likelihood("nll_label", "label_tokens", "table", "label"),
     _likelihood("nll_explanation", "explanation_tokens", "table", "expl."),
@@ -75,8 +80,7 @@ METRICS = {metric.name: metric for metric in [
     Metric("preference_accuracy", ItemAnswer,
            lambda a: [x.logprob / x.tokens > y.logprob / y.tokens for x, y in a.pairs],
            needs="pairs"),
-    Metric("label_accuracy", ItemAnswer, lambda a: a.label in a.gold, needs="prediction", shown=_MAIN,
-           heading="accuracy"),
+    Metric("label_accuracy", ItemAnswer, lambda a: a.label in a.gold, needs=_LABELLED, shown=_MAIN, heading="accuracy"),
     _likelihood("bits_per_byte", "bytes", "headline"),
     *map(_likelihood, ("tokens", "label_tokens", "explanation_tokens", "bytes", "responses")),
     Metric("rouge_l", ItemAnswer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="table headline",
@@ -84,9 +88,9 @@ METRICS = {metric.name: metric for metric in [
     Metric("rouge_1", ItemAnswer, lambda a: a.rouge["rouge1"], needs=_SAMPLED),
     Metric("rouge_2", ItemAnswer, lambda a: a.rouge["rouge2"], needs=_SAMPLED),
     Metric("parse_rate", ItemAnswer, lambda a: [output.label is not None for output in a.outputs],
-           needs="prediction", shown="table headline", heading="parsed"),
+           needs="outputs", shown="table headline", heading="parsed"),
     Metric("stop_rate", ItemAnswer, lambda a: [output.stopped for output in a.outputs],
-           needs="prediction", shown="table", heading="stopped"),
+           needs="outputs", shown="table", heading="stopped"),
     Metric("attribution_excess", ItemAnswer, lambda a: a.attribution() - a.attribution(human=True),
            "zero", f"{_NAMED} prediction"),
     Metric("attribution_plain", ItemAnswer, lambda a: a.attribution("plain"), needs=_NAMED),
@@ -108,15 +112,16 @@ METRICS = {metric.name: metric for metric in [
     *(_side(side, "accuracy", "labels receipt", f"{side} right") for side in ("majority", "minority")),
     *(_side(side, "probability", "receipt") for side in ("majority", "minority")),
 
-    Metric("top_label_share", Answers, Answers.top_label_share, "lower"),
-    Metric("macro_f1", Answers, lambda a: labels.macro_f1(a.labels, [x.gold for x in a.answers]), needs="prediction"),
+    Metric("top_label_share", Answers, Answers.top_label_share, "lower", "is_labelled"),
+    Metric("macro_f1", Answers, lambda a: labels.macro_f1(a.labels, [x.gold for x in a.answers]), needs=_LABELLED),
     Metric("attribution_group_5", Answers, lambda a: a.group_accuracy(5), needs="lineup"),
     Metric("attribution_group_20", Answers, lambda a: a.group_accuracy(20), needs="lineup"),
     Metric("bleu", Answers, Answers.bleu, needs="explained prediction"),
     Metric("style_kl", Answers, lambda a: list(a.style_divergences.values()), "lower", _STYLED),
     *map(_style, style.FEATURES),
 
-    Metric("dic", Panel, lambda p: labels.relative_gap(p.kappas(true=True), p.kappas(true=False)), "lower", "several"),
+    Metric("dic", Panel, lambda p: labels.relative_gap(p.kappas(true=True), p.kappas(true=False)), "lower",
+           "several is_labelled"),
     Metric("bae", Panel, lambda p: 1 - labels.relative_gap(p.kappas(true=True), p.cosines()),
            needs="several embed parsed"),
 ]}

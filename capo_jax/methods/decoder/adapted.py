@@ -49,9 +49,11 @@ class Origin(NamedTuple):
 
 
 class _Adapting(Trained):
+    patience = 2
+
     def schedule(self, config: ConfigDict) -> Record:
         rate = config.adapt.learning_rate or min(config.sft.learning_rate / 2, _HIGHEST_RATE)
-        return {"learning_rate": rate, "epochs": config.adapt.epochs}
+        return {"learning_rate": rate, "epochs": config.adapt.epochs, "schedule": "constant", "warmup": 0.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

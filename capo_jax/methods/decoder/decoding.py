@@ -13,6 +13,7 @@ from capo_jax.data.encoding import Codec, Ids
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.data.swaps import Swaps
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
+from capo_jax.methods.decoder.in_format import outputs_in_format
 from capo_jax.methods.decoder.speakers import Speaker, Tempered, Untrained
 from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.method import Answering
@@ -39,8 +40,8 @@ class Sampling:
         return streams, self.temperatures(scale)
 
     def temperatures(self, scale: float = 1.0) -> list[float]:
-        """The greedy text comes first."""
-        return [0.0, *[self.temperature * scale] * self.samples]
+        """The greedy text comes first. With no samples, there is none."""
+        return [0.0, *[self.temperature * scale] * self.samples] if self.samples else []
 
 
 class Decode(Predict):
@@ -58,7 +59,7 @@ class Decode(Predict):
     @property
     def group(self) -> Hashable:
         inner = self.speaker.speaker if isinstance(self.speaker, Tempered) else self.speaker
-        return self.speaker.model, isinstance(inner, Untrained)
+        return self.speaker.model, isinstance(inner, Untrained), bool(self.sampling.samples)
 
     def group_size(self, context: Context) -> int:
         return self.speaker.model.on(context).steps_that_infer
@@ -67,9 +68,14 @@ class Decode(Predict):
     def run(cls, attempts: Sequence[Attempt["Decode"]], context: Context) -> Iterator[Record]:
         steps = [attempt.step for attempt in attempts]
         codec, title, requests = steps[0].speaker.model.codec, title_of(steps), [s.request(context) for s in steps]
-        untrained = not any(own.runner.adapter for own in requests)
-        outputs = _outputs([(own.runner, own.prompts) for own in requests], codec, f"{title}, decoding", untrained)
         scores = score_together([(own.runner, own.groups(codec)) for own in requests], f"{title}, likelihoods")
+        asked = [(own.runner, own.prompts) for own in requests]
+        if not steps[0].sampling.samples:
+            outputs: list[list[list[Output]]] = [[[] for _ in own.items] for own in requests]
+        elif any(own.runner.adapter for own in requests):
+            outputs = _outputs(asked, codec, f"{title}, decoding")
+        else:
+            outputs = outputs_in_format(asked, scores, codec, f"{title}, decoding")
         for attempt, own, texts, logprobs in zip(attempts, requests, outputs, scores, strict=True):
             of_twins = dict(zip(own.twins, logprobs[len(own.items) :], strict=True))
             of_items = zip(own.items, texts, logprobs, strict=False)
@@ -119,6 +125,11 @@ def at_temperature(step: Predict, temperature: float) -> Predict:
     return step if temperature == 1 else dataclasses.replace(step, speaker=Tempered(step.speaker, temperature))
 
 
+def without_text(step: Predict) -> Predict:
+    assert isinstance(step, Decode)
+    return dataclasses.replace(step, sampling=Sampling(0, 0, 1.0), swaps=None)
+
+
 class _Request(NamedTuple):
     """All that is asked of one annotator's model. `twins` are prompts with their terms swapped, by item."""
 
@@ -144,14 +155,10 @@ def generate_outputs(
     return _outputs([(runner, Prompts(prompts, streams, temperatures))], codec, title)[0]
 
 
-def _outputs(
-    requests: Sequence[tuple[Runner, Prompts]], codec: Codec, title: str, untrained: bool = False
-) -> list[list[list[Output]]]:
-    """An `untrained` model has not learnt to give EOS, so its text ends with the explanation's line."""
-    is_whole = (lambda ids: codec.task.is_whole(codec.text(ids))) if untrained else None
+def _outputs(requests: Sequence[tuple[Runner, Prompts]], codec: Codec, title: str) -> list[list[list[Output]]]:
     return [
         [[Output.parse(codec.task, codec.text(text.ids), text.stopped) for text in texts] for texts in own]
-        for own in generate_together(requests, codec.max_response_tokens, codec.eos, title, is_whole)
+        for own in generate_together(requests, codec.max_response_tokens, codec.eos, title)
     ]
 
 
@@ -170,10 +177,11 @@ def _prediction(
 ) -> Prediction:
     of_labels, of_humans = scores[: len(codec.task.labels)], scores[len(codec.task.labels) :]
     likelihoods = [
-        Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.ids[:-1]).encode()))
+        Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.text_ids).encode()))
         for own, whole, label in zip(
             map(codec.response, item.annotations), of_humans[::2], of_humans[1::2], strict=True
         )
     ]
     twin = scipy.special.softmax(of_twin).tolist() if of_twin else []
-    return Prediction(item.id, outputs[0], outputs[1:], scipy.special.softmax(of_labels).tolist(), likelihoods, twin)
+    labels = scipy.special.softmax(of_labels).tolist()
+    return Prediction(item.id, outputs[0] if outputs else None, outputs[1:], labels, likelihoods, twin)

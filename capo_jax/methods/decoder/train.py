@@ -2,12 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.optimize
 
 from capo_jax.console import log
 from capo_jax.data import packing
-from capo_jax.data.packing import Rows
-from capo_jax.errors import CapoError
+from capo_jax.data.packing import ResponseGroup, Rows
+from capo_jax.errors import CapoError, Diverged
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods import adapter_runs
 from capo_jax.methods.adapter_runs import Optimizer
@@ -17,14 +23,18 @@ from capo_jax.methods.decoder.reference import Reference
 from capo_jax.methods.decoder.speakers import Adapter
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
-from capo_jax.steps.step import Step
+from capo_jax.steps.step import Step, title_of
 from capo_jax.steps.store import Attempt, Context
 from capo_jax.storage import Record
+from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import AdapterRun
-from capo_jax.training.step import Loss, Recipe
+from capo_jax.training.step import Loss, Recipe, fresh_state
 
 _WATCHED = 512  # The most dev examples for a curve. All of them at every turn would grow with the data's square.
+_MEASURES = 2, 20  # The fewest and the most times that a run's dev NLL is measured.
+_PROBED = 32  # Training examples on which a model is checked for collapse.
+_BEHIND = 0.25  # Nats a token, by which a candidate must trail the leader to be given up.
 _WORTH_TRIMMING = 2e11  # Token slots x parameters.
 
 
@@ -33,6 +43,11 @@ class Train(Step):
     Attributes:
         reference: With one, it sees the contrasts of its examples too.
         best_of_every: It ends with the lowest dev NLL of those measured every so many steps. With 0, with its last.
+        patience: If not 0, it is measured after each epoch, and ends when so many have not improved on the best. Its
+            start counts among them.
+        control: Its dev NLL ends at most `max_cost` above this one's.
+        leader: In a search, the dev NLL of the best candidate so far, at each share of its steps. It can stop this
+            one, and cannot change its result.
     """
 
     start: Adapter
@@ -42,6 +57,10 @@ class Train(Step):
     dev: Examples
     reference: Reference | None = None
     best_of_every: int = 0
+    patience: int = 0
+    control: "Train | None" = None
+    max_cost: float = 0.0
+    leader: tuple[tuple[float, float], ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def model(self) -> LanguageModel:
@@ -106,21 +125,92 @@ class Train(Step):
             for step, run in zip(steps, runs, strict=True)
         ]
         trainer = backbone.trainer(steps[0].recipe(context, len(steps)), backbone.frozen)
-        return adapter_runs.train(trainer, attempts, runs, records)
+        for attempt, run, own in zip(attempts, runs, adapter_runs.train(trainer, attempts, runs, records), strict=True):
+            yield own if isinstance(own, CapoError) else attempt.step._concluded(attempt, run, own, context)
+
+    def _watched(self, context: Context) -> list[ResponseGroup]:
+        return _spread(self.dev.groups(context), _WATCHED)
+
+    def _nll(self, weights: Tree, groups: Sequence[ResponseGroup], context: Context) -> Any:
+        return adapter_runs.mean_nll(self.model.on(context).runner(weights, interruptible=False), groups)
 
     def _run(self, attempt: Attempt, rows: list[Rows], context: Context, is_light: bool) -> AdapterRun:
-        backbone, dev = self.model.on(context), self.dev.groups(context)
-        dev = dev if self.best_of_every else dev[:: -(-len(dev) // _WATCHED) or 1]
-        return self.optimizer.run(
+        dev, steps = self._watched(context), self.optimizer.stream(rows).steps
+        often, seldom = (math.ceil(steps / count) or 1 for count in _MEASURES[::-1])
+        every = min(max(self.best_of_every or context.execution.eval_every, often), seldom)
+        every = math.ceil(len(rows) / self.optimizer.rows) if self.patience else every
+        run = self.optimizer.run(
             attempt,
             rows,
             initial=lambda: self.start.weights(context),
-            dev_nll=lambda weights: adapter_runs.mean_nll(backbone.runner(weights, interruptible=False), dev),
-            eval_every=self.best_of_every or context.execution.eval_every,
+            dev_nll=lambda weights: self._nll(weights, dev, context),
+            eval_every=every,
             numbers=self.objective.split()[1],
-            keeps_best=bool(self.best_of_every),
+            keeps_best=bool(self.best_of_every or self.patience),
             is_light=is_light,
         )
+        return dataclasses.replace(run, patience=self.patience * every, is_hopeless=self._is_hopeless)
+
+    def _is_hopeless(self, share: float, nll: float) -> bool:
+        if not self.leader or share < 1 / 3:
+            return False
+        shares, nlls = zip(*self.leader, strict=True)
+        return bool(nll > _BEHIND + np.interp(share, shares, nlls))
+
+    def _concluded(self, attempt: Attempt, run: AdapterRun, record: Record, context: Context) -> Record | Diverged:
+        """Adds the dev NLL of the weights that are kept, unless they have collapsed."""
+        points, path = run.curve.points, attempt.home / record["checkpoint"]
+        nll = run.measured.get(run.stream.steps if run.best_step is None else run.best_step)
+        weights = functools.partial(adapter_runs.read_weights, path, self.policy(context), self.model.on(context).mesh)
+        trained = [point["nll"] for point in points if "nll" in point]
+        if trained and (error := self._collapse(weights, trained[0], nll or trained[-1], run, context)):
+            return error
+        if self.control and (capped := self._capped(weights(), context)):
+            saves = Checkpoints(attempt.folder, attempt.earlier)
+            saves.save_final(run.stream.steps, fresh_state(capped))
+            record, nll = record | adapter_runs.kept(saves), self._nll(capped, self._watched(context), context)
+        elif self.control:
+            nll = self._nll(weights(), self._watched(context), context)
+        return record | {"dev_nll": nll, "dev_tokens": adapter_runs.scored_tokens(self._watched(context))}
+
+    def _collapse(
+        self, weights: Callable[[], Tree], first: float, last: float, run: AdapterRun, context: Context
+    ) -> Diverged | None:
+        """One that has overfitted still predicts its training text, and one that has collapsed does not.
+
+        The curve's `first` and `last` NLL say whether that is worth measuring.
+        """
+        uniform = math.log(self.policy(context).model.arch.vocab_size)
+        has_moved_far = self.optimizer.learning_rate * run.stream.steps > 10
+        if last < uniform / 3 or (last < first + 0.25 and not has_moved_far):
+            return None
+        groups = _spread(dataclasses.replace(self.examples, contrasts=None, swaps=None).groups(context), _PROBED)
+        before, after = (self._nll(each(), groups, context) for each in (lambda: self.start.weights(context), weights))
+        if after < before + np.clip((uniform - before) / 2, 0.5, 2) and not (has_moved_far and after > 0.95 * uniform):
+            return None
+        return Diverged(
+            f"{title_of([self])} has collapsed: its NLL on its own training text went from {before:.2f} to "
+            f"{after:.2f}, where a uniform guess has {uniform:.2f}. Try a lower learning rate."
+        )
+
+    def _capped(self, weights: Tree, context: Context) -> Tree | None:
+        """If it costs too much: the point on the line from the control's weights to these that costs `max_cost`."""
+        assert self.control
+        if not (dev := self.dev.groups(context)):
+            return None
+        control, tolerance = self.control.weights(context), min(1e-3, self.max_cost / 4)
+
+        def at(share: float) -> Tree:
+            return jax.tree.map(lambda theirs, ours: theirs + share * (ours - theirs), control, weights)
+
+        nll = functools.cache(lambda share: self._nll(at(share), dev, context))
+        if nll(1.0) <= (most := nll(0.0) + self.max_cost):
+            return None
+        return at(scipy.optimize.brentq(lambda x: 0 if -tolerance < nll(x) - most <= 0 else nll(x) - most, 0.0, 1.0))
+
+
+def _spread(groups: list[ResponseGroup], most: int) -> list[ResponseGroup]:
+    return groups[:: -(-len(groups) // most) or 1]
 
 
 def trimmed_rows(steps: Sequence[Train], context: Context, with_reference: bool = True) -> list[list[Rows]]:

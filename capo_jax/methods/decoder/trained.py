@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import ClassVar
 
 from ml_collections import ConfigDict
 
@@ -17,7 +18,7 @@ from capo_jax.methods.decoder.examples import Examples, Voice
 from capo_jax.methods.decoder.reference import Reference
 from capo_jax.methods.decoder.speakers import Adapter, Fresh
 from capo_jax.methods.decoder.train import Train
-from capo_jax.methods.inputs import Inputs, Items, by_owner, once_a_cell
+from capo_jax.methods.inputs import Inputs, Items, by_owner, once_a_cell, once_for_the_data
 from capo_jax.models.adapters import cue
 from capo_jax.settings import registry
 from capo_jax.steps.store import CURVE_FILE, Store
@@ -44,6 +45,12 @@ class Trained(Decoding):
     prefers: bool = False
     pooled: bool = False
     shuffled: bool = False
+    patience: ClassVar[int] = 0
+
+    @property
+    def control(self) -> "Trained | None":
+        """What it would be without the preference term."""
+        return CONTROL if self.start is SFT else self.start
 
     def corpus(self, cell: Inputs) -> Corpus:
         return cell.pool if self.pooled else cell.corpus
@@ -80,14 +87,15 @@ class Trained(Decoding):
         """By the reference pass. All methods with one `start` share it, whichever items they train on."""
         return SFT.voices(cell, owner)
 
-    @once_a_cell
+    @once_for_the_data
     def owned(self, cell: Inputs, split: str) -> dict[str, Items]:
         held_out = self.corpus(cell).splits[split][: cell.config.eval.max_items or None]
         return by_owner(list(self.items(cell)) if split == "train" else held_out)
 
     @once_a_cell
     def step(self, cell: Inputs, owner: str) -> Train:
-        config, start = cell.config, self.initial(cell, owner)
+        config, start = cell.config_of(self.name), self.initial(cell, owner)
+        control = self.control if config.capo.max_cost and self.prefers else None
         order = seeds.derive(config.seed, "capo" if self.start else "sft", owner)
         return Train(
             self.name,
@@ -99,6 +107,9 @@ class Trained(Decoding):
             dev=Examples(cell.language_model, self.voices(cell, owner, "dev"), config.batch.row_length),
             reference=Reference("reference", owner, start, self.voices_scored(cell, owner)) if self.prefers else None,
             best_of_every=config.train.eval_every if config.train.keep == "best" and not self.start else 0,
+            patience=self.patience,
+            control=control.step(cell, owner) if control else None,
+            max_cost=config.capo.max_cost if control else 0.0,
         )
 
     def examples(self, cell: Inputs, owner: str) -> Examples:
@@ -117,11 +128,14 @@ class Trained(Decoding):
         source = self.source(cell.config)
         return [*(source.training(cell) if source else ()), *self.steps(cell)]
 
-    @once_a_cell
+    @once_for_the_data
     def skipped(self, cell: Inputs) -> dict[str, list[str]]:
         least, contrast, found = cell.config.data.min_annotations, cell.config.capo.contrast, dict[str, list[str]]()
         for name in () if self.pooled else cell.annotators:
-            if sum(len(item.by(name)) for item in self.owned(cell, "train").get(name, ())) < max(least, 1):
+            written = sum(len(item.by(name)) for item in self.owned(cell, "train").get(name, ()))
+            if written == cell.config.data.per_annotator > 0:  # So that every amount of data has the same people.
+                written = cell.whole_corpus.annotations_written[name]
+            if written < max(least, 1):
                 found.setdefault(f"fewer annotations than data.min_annotations={least}", []).append(name)
             elif self.prefers and not self.examples(cell, name).has_pair():
                 found.setdefault(f"no preference pair under capo.contrast={contrast}", []).append(name)
@@ -139,8 +153,8 @@ class Trained(Decoding):
             raise CapoError(
                 f"{self.name} can serve nobody: {cell.corpus.name}{within} leaves {lacking}. Change that setting."
             )
-        if cell.config.train.keep == "best" and not cell.held_out("dev"):
-            raise CapoError(f"train.keep=best needs dev items, and {cell.corpus.name} has none. Set data.folds=10.")
+        if self.prefers and cell.config.capo.max_cost and not cell.held_out("dev"):
+            raise CapoError(f"capo.max_cost needs dev items, and {cell.corpus.name} has none. Set data.folds=10.")
 
     def record(self, cell: Inputs, store: Store) -> Record:
         return super().record(cell, store) | {"models": self.models(cell, store)}
@@ -174,13 +188,18 @@ class Trained(Decoding):
 
     @once_a_cell
     def _fair_objective(self, cell: Inputs) -> Loss:
-        objective, weight = self.objective(cell.config), cell.config.fairness.weight
+        objective, weight = self.objective(cell.config_of(self.name)), cell.config.fairness.weight
         if weight and isinstance(objective, Objective):
             return dataclasses.replace(objective, labels=len(cell.corpus.task.labels), fairness_weight=weight)
         return objective
 
 
-POOLED = Trained("sft_pooled", pooled=True)
+class Pooled(Trained):
+    def corpus(self, cell: Inputs) -> Corpus:
+        return cell.regulars
+
+
+POOLED = Pooled("sft_pooled", pooled=True)
 SFT = Trained("sft")
 CONTROL = Trained("sft_continued", start=SFT, title="further SFT, on CAPO's targets and steps")
 CAPO = Trained(

@@ -19,11 +19,12 @@ class Block(nn.Module):
     ) -> tuple[jax.Array, KVCache]:
         arch, mask_BTS = self.arch, layout.within(window)
 
+        def project(name: str) -> jax.Array:
+            linear = Linear(arch.width, ("heads", "embed"), unrounded=name != "v", name=f"attn.attention.{name}_proj")
+            return split_heads(linear(h_BTD), arch.heads)
+
         h_BTD = Norm(arch.norm_epsilon, centred=True, name="ln_1")(x_BTD)
-        q_BNTH, k_BNTH, v_BNTH = (
-            split_heads(Linear(arch.width, ("heads", "embed"), name=f"attn.attention.{n}_proj")(h_BTD), arch.heads)
-            for n in "qkv"
-        )
+        q_BNTH, k_BNTH, v_BNTH = map(project, "qkv")
         own = KVCache(k_BNTH, v_BNTH)
         h_BTD = attend(q_BNTH, own, past, mask_BTS)  # GPT-Neo was trained with no 1/sqrt(H).
         x_BTD += Linear(arch.width, ("embed", "heads"), use_bias=True, name="attn.attention.out_proj")(h_BTD)
@@ -37,6 +38,7 @@ class GPTNeo(Transformer):
     CLASS = "GPTNeoForCausalLM"
     PREFIX = "transformer."
     STACK = "h"
+    LAST_NORM = "ln_f"
     TABLES = ("wte", "wpe")
     IGNORED = r".*attn\.attention\.(masked_)?bias"
 
@@ -51,7 +53,7 @@ class GPTNeo(Transformer):
         x_BTD += embed(Embedding(arch.max_positions, arch.width, name="wpe")(), layout.positions_BT, self.dtype)
         x_BTD, cache = self.stack(Block)(x_BTD, layout, past, jnp.array(arch.windows))
         self.declare_head()
-        return Norm(arch.norm_epsilon, centred=True, name="ln_f")(x_BTD), cache
+        return Norm(arch.norm_epsilon, centred=True, name=self.LAST_NORM)(x_BTD), cache
 
     @staticmethod
     def read_config(config: dict) -> Architecture:

@@ -18,7 +18,8 @@ class Block(nn.Module):
         arch, (mask_BTS, *turn) = self.arch, shared
 
         def project(name: str, heads: int) -> jax.Array:
-            linear = Linear(heads * arch.head_width, ("heads", "embed"), arch.qkv_bias, name=f"self_attn.{name}_proj")
+            width, path = heads * arch.head_width, f"self_attn.{name}_proj"
+            linear = Linear(width, ("heads", "embed"), arch.qkv_bias, unrounded=name != "v", name=path)
             return split_heads(linear(h_BTD), heads)
 
         def rotated(name: str, heads: int) -> jax.Array:
@@ -42,6 +43,7 @@ class Llama(Transformer):
     CLASS = "LlamaForCausalLM"
     PREFIX = "model."
     STACK = "layers"
+    LAST_NORM = "norm"
     TABLES = ("embed_tokens",)
     IGNORED = r".*rotary_emb\.inv_freq"
 
@@ -54,7 +56,7 @@ class Llama(Transformer):
         x_BTD = embed(table_VD, tokens_BT, self.dtype, layout.soft_BTD)
         x_BTD, cache = self.stack(Block)(x_BTD, (layout.mask_BTS, *rotation(arch, layout.positions_BT)), past)
         self.declare_head()
-        return Norm(arch.norm_epsilon, name="norm")(x_BTD), cache
+        return Norm(arch.norm_epsilon, name=self.LAST_NORM)(x_BTD), cache
 
     @staticmethod
     def read_config(config: dict) -> Architecture:

@@ -8,12 +8,13 @@ import random
 from typing import NamedTuple
 
 from capo_jax import cli
+from tests import support
 
 TABLES = ("sweep.json", "results.csv", "scores.csv", "comparisons.csv", "matrices.csv", "receipt.json")
 CONFIG = """
 import capo_jax
 def get_config():
-    return capo_jax.load_config("smoke", {settings})
+    return capo_jax.load_config({lean!r}, {settings})
 def get_sweep():
     return {cells}
 """
@@ -82,7 +83,7 @@ class Lab:
         own = {"data.source": str(self.data), "data.train_fraction": 0.5, "model.name": "llama-nano"}
         own |= {"methods": ["retrieval"], "wandb.mode": "disabled", **settings}
         path = self.folder / f"{name}.py"
-        path.write_text(CONFIG.format(settings=own, cells=[{"seed": seed} for seed in seeds]))
+        path.write_text(CONFIG.format(lean=support.LEAN, settings=own, cells=[{"seed": seed} for seed in seeds]))
         return path
 
     def sweep(self, *flags, seeds=(0, 1), work=None, status=0, **settings):

@@ -1,0 +1,1 @@
+"""The search for each method's settings, on dev."""
