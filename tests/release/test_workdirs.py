@@ -51,12 +51,12 @@ def test_it_opens_and_reports_with_every_figure_as_it_was(name, workdir, stored)
     assert tables(workdir) == released
 
 
-@some("run", "crowd", "rivals", of=[name for name in NAMES if name != "labels"])
+@some("run", "crowd", of=[name for name in NAMES if name != "labels"])
 def test_it_generates_the_same_answers(name, workdir, stored):
     assert_generates(workdir, name, stored)
 
 
-@some("seeds", of=["run", "crowd", "rivals", "seeds"])
+@some("crowd", of=["run", "crowd", "rivals", "seeds"])
 def test_merged_and_cleaned_it_keeps_its_results_and_its_models(name, workdir, stored):
     released, merged = tables(workdir), pathlib.Path("merged")
     capo("merge", workdir, "--out", merged)

@@ -177,6 +177,7 @@ def test_a_file_that_was_edited_after_the_import_is_refused_unless_only_its_word
         code.check_unedited(set())
 
 
+@pytest.mark.full
 def test_a_run_says_what_an_edit_redoes_and_keeps_the_old_steps_until_clean(finished_run, tmp_path):
     workdir, arguments = shutil.copytree(finished_run[0], tmp_path / "run"), finished_run[1]
     shutil.copytree(ROOT / "capo_jax", tmp_path / "capo_jax", ignore=shutil.ignore_patterns("__pycache__"))

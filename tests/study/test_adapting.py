@@ -99,6 +99,7 @@ def test_open_run_scores_as_the_run_did_and_blends_embeddings(shared):
         run.generate([item.inputs], "Ann4", "capo_shared")
 
 
+@pytest.mark.full
 def test_a_new_person_is_learnt_better_than_from_the_base_and_the_result_stands_alone(shared, tmp_path, capsys):
     before, source = contents(shared), write_lines(tmp_path / "new.jsonl", rows_by("Ann4", FRESH[:20]))
     start, end = adapt(shared, "Ann4", source, tmp_path / "E")

@@ -103,6 +103,7 @@ def test_a_stale_cell_generates_and_exports_only_when_asked(lab):
         capo_jax.open_run(lab.work).generate([{"text": "Review 1."}], "A", "sft")
 
 
+@pytest.mark.full
 def test_an_edited_config_json_parts_two_seeds_and_leaves_the_first_as_it_was(lab, tiny_model):
     model = shutil.copytree(tiny_model("llama"), lab.folder / "model")
     settings = {"methods": ["sft"], "model.name": str(model), "eval.samples": 0}

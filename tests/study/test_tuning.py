@@ -85,7 +85,7 @@ def markers(workdir, title):
 FULL_LADDER = pytest.param(["llama-nano", "llama-micro", "llama-tiny"], [0, 1, 2], marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize(("models", "seeds"), [(["llama-nano", "llama-micro"], [1, 2]), FULL_LADDER])
+@pytest.mark.parametrize(("models", "seeds"), [(["llama-nano"], [1, 2]), FULL_LADDER])
 def test_a_ladder_finds_an_inner_optimum_at_each_size_and_repeats_only_the_winners(models, seeds, lab):
     said = capo(*(arguments := ladder(lab.folder, models, seeds))).err
     tuning, before = pd.read_csv(lab.work / "tuning.csv"), None
@@ -107,6 +107,7 @@ def test_a_ladder_finds_an_inner_optimum_at_each_size_and_repeats_only_the_winne
     assert {cell["state"] for cell in status(lab.work)} == {"done"}
 
 
+@pytest.mark.full
 def test_the_choice_is_the_same_whatever_the_test_items_are(lab):
     def choices():
         lab.run(**{"methods": ["sft"], "tune.keys": [RATE], "tune.max_trials": 3, "eval.samples": 0})
@@ -131,6 +132,7 @@ def test_the_control_has_as_many_trials_as_capo_and_one_that_diverges_just_loses
     assert chosen.to_dict() == pytest.approx(totals.set_index("method").value.to_dict(), abs=1e-4)
 
 
+@pytest.mark.full
 def test_a_hopeless_candidate_stops_early_and_a_cell_that_needs_it_still_gets_it_whole(lab):
     capo(*ladder(lab.folder, ["llama-nano"], [0], **{RATE: 3e-3, "lora.rank": 0, "sft.epochs": 8.0}))
     stopped = pd.read_csv(lab.work / "tuning.csv").query("state == 'stopped'")
