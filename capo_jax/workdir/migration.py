@@ -22,7 +22,7 @@ _JOURNAL, _INDEX = "update.zip", "tables.json"
 _RELEASE = {"release": "format 1"}
 _COUNTS = ("items", "annotations", "annotators", "label_distribution")
 # What the keys stood at that its earliest files lack. A key that is in neither has today's default.
-_UNSTORED: Record = {"sft.init": "base", "train.keep": "last"}
+_UNSTORED: Record = {"sft.init": "base", "train.keep": "last", "model.chat_template": False, "adapt.epochs": 2.0}
 
 
 def is_old(fingerprints: Any) -> bool:

@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-import scipy.optimize
 
 from capo_jax.console import log
 from capo_jax.data import packing
@@ -18,6 +16,7 @@ from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods import adapter_runs
 from capo_jax.methods.adapter_runs import Optimizer
 from capo_jax.methods.backbone import LanguageModel
+from capo_jax.methods.decoder import limits
 from capo_jax.methods.decoder.examples import CUTS, Examples
 from capo_jax.methods.decoder.reference import Reference
 from capo_jax.methods.decoder.speakers import Adapter
@@ -158,55 +157,37 @@ class Train(Step):
         return bool(nll > _BEHIND + np.interp(share, shares, nlls))
 
     def _concluded(self, attempt: Attempt, run: AdapterRun, record: Record, context: Context) -> Record | Diverged:
-        """Adds the dev NLL of the weights that are kept, unless they have collapsed."""
-        points, path = run.curve.points, attempt.home / record["checkpoint"]
+        """Holds the weights that are kept to their limits, and adds their dev NLL."""
+        place = attempt.home / record["checkpoint"], self.policy(context), self.model.on(context).mesh
+        weights, watched = functools.cache(lambda: adapter_runs.read_weights(*place)), self._watched(context)
         nll = run.measured.get(run.stream.steps if run.best_step is None else run.best_step)
-        weights = functools.partial(adapter_runs.read_weights, path, self.policy(context), self.model.on(context).mesh)
-        trained = [point["nll"] for point in points if "nll" in point]
-        if trained and (error := self._collapse(weights, trained[0], nll or trained[-1], run, context)):
+        if error := self._collapse(weights, nll, run, context):
             return error
-        if self.control and (capped := self._capped(weights(), context)):
-            saves = Checkpoints(attempt.folder, attempt.earlier)
-            saves.save_final(run.stream.steps, fresh_state(capped))
-            record, nll = record | adapter_runs.kept(saves), self._nll(capped, self._watched(context), context)
-        elif self.control:
-            nll = self._nll(weights(), self._watched(context), context)
-        return record | {"dev_nll": nll, "dev_tokens": adapter_runs.scored_tokens(self._watched(context))}
+        if self.control and (dev := self.dev.groups(context)):
+            of_dev = functools.partial(self._nll, groups=dev, context=context)
+            if capped := limits.capped(weights(), self.control.weights(context), of_dev, self.max_cost):
+                saves = Checkpoints(attempt.folder, attempt.earlier)
+                saves.save_final(run.stream.steps, fresh_state(capped))
+                record |= adapter_runs.kept(saves)
+            nll = self._nll(capped or weights(), watched, context)
+        return record | {"dev_nll": nll, "dev_tokens": adapter_runs.scored_tokens(watched)}
 
     def _collapse(
-        self, weights: Callable[[], Tree], first: float, last: float, run: AdapterRun, context: Context
+        self, weights: Callable[[], Tree], dev_nll: float | None, run: AdapterRun, context: Context
     ) -> Diverged | None:
-        """One that has overfitted still predicts its training text, and one that has collapsed does not.
-
-        The curve's `first` and `last` NLL say whether that is worth measuring.
-        """
         uniform = math.log(self.policy(context).model.arch.vocab_size)
-        has_moved_far = self.optimizer.learning_rate * run.stream.steps > 10
-        if last < uniform / 3 or (last < first + 0.25 and not has_moved_far):
+        collapse = limits.Collapse(uniform, self.optimizer.learning_rate * run.stream.steps)
+        curve = [point["nll"] for point in run.curve.points if "nll" in point]
+        if not curve or run.best_step == 0 or not collapse.is_possible(curve[0], dev_nll or curve[-1]):
             return None
         groups = _spread(dataclasses.replace(self.examples, contrasts=None, swaps=None).groups(context), _PROBED)
         before, after = (self._nll(each(), groups, context) for each in (lambda: self.start.weights(context), weights))
-        if after < before + np.clip((uniform - before) / 2, 0.5, 2) and not (has_moved_far and after > 0.95 * uniform):
+        if not collapse.has_happened(before, after):
             return None
         return Diverged(
             f"{title_of([self])} has collapsed: its NLL on its own training text went from {before:.2f} to "
             f"{after:.2f}, where a uniform guess has {uniform:.2f}. Try a lower learning rate."
         )
-
-    def _capped(self, weights: Tree, context: Context) -> Tree | None:
-        """If it costs too much: the point on the line from the control's weights to these that costs `max_cost`."""
-        assert self.control
-        if not (dev := self.dev.groups(context)):
-            return None
-        control, tolerance = self.control.weights(context), min(1e-3, self.max_cost / 4)
-
-        def at(share: float) -> Tree:
-            return jax.tree.map(lambda theirs, ours: theirs + share * (ours - theirs), control, weights)
-
-        nll = functools.cache(lambda share: self._nll(at(share), dev, context))
-        if nll(1.0) <= (most := nll(0.0) + self.max_cost):
-            return None
-        return at(scipy.optimize.brentq(lambda x: 0 if -tolerance < nll(x) - most <= 0 else nll(x) - most, 0.0, 1.0))
 
 
 def _spread(groups: list[ResponseGroup], most: int) -> list[ResponseGroup]:
