@@ -10,6 +10,12 @@ import threading
 from capo_jax.report import page
 from tests.study.store.lab import capo
 
+_SLOW_IMPORTS = (
+    "capo_jax.sweeps.sweeps",
+    "capo_jax.report.table",
+    "grain",
+    "transformers.models.auto.tokenization_auto",
+)
 _CHANGES = ("os.rename", "os.link", "os.remove", "os.rmdir")
 
 
@@ -31,7 +37,7 @@ def _run(arguments, folder, changes, delay):
 def was_killed(arguments, folder, changes, delay=0.0):
     """It dies `delay` seconds after it has made so many `changes` under `folder`, leases aside, or it ends first."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
     process = context.Process(target=_run, args=(list(map(str, arguments)), str(folder), changes, delay))
     process.start()
     try:
