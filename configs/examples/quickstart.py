@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.batch.row_length = 192
     config.sft.epochs = 1
     config.tune.keys = ("sft.learning_rate",)
-    config.tune.max_trials = 4
+    config.tune.max_trials = 5
     config.eval.splits = ("test",)
     config.sft.learning_rate = 4e-3
     config.capo.learning_rate = 1e-4
