@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pandas as pd
 import pytest
 
 import capo_jax
@@ -87,22 +88,25 @@ def test_no_finished_result_is_lost_or_changed_without_replace(seed, lab):
 
 
 @pytest.mark.full
-def test_a_sweep_that_is_killed_100_times_ends_as_an_unbroken_one(lab):
-    """One that gets to its end before that is compared, and begun again in a new folder."""
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_sweep_that_is_killed_100_times_ends_as_an_unbroken_one(half, lab):
+    """One that ends is compared, and begun again in a new folder. A kill can split a group, which changes rounding."""
     settings = {"methods": ["sft", "capo"], "train.checkpoint_every": 2, "sft.epochs": 2, "eval.samples": 1}
     settings |= {"data.max_prompt_tokens": 48, "data.max_response_tokens": 16, "batch.row_length": 96, "lora.rank": 2}
     lab.sweep(**settings)
-    rng, kills = random.Random(0), 0
+    rng, kills = random.Random(half), 0
     for number in itertools.count():
         work = lab.folder / f"killed-{number}"
         command = ["sweep", "--config", lab.config(**settings), "--workdir", work]
-        while kills < 100 and was_killed(command, work, rng.randrange(40), rng.choice([0, rng.uniform(0, 0.2)])):
+        while kills < 50 and was_killed(command, work, rng.randrange(40), rng.choice([0, rng.uniform(0, 0.2)])):
             kills += 1
             if (work / "cells/list.json").exists():
                 assert {cell["state"] for cell in status(work)} <= {"pending", "interrupted", "done"}
         capo(*command)
-        assert published(work) == published(lab.work)
-        if kills == 100:
+        assert published(work)["sweep.json"] == published(lab.work)["sweep.json"]
+        for name in "results.csv", "scores.csv", "matrices.csv":
+            pd.testing.assert_frame_equal(pd.read_csv(work / name), pd.read_csv(lab.work / name), atol=1e-4, rtol=1e-4)
+        if kills == 50:
             break
     assert number > 0  # So the kills have reached from a sweep's start to its end.
     assert len(by_cell(work)) == 2
