@@ -89,7 +89,6 @@ OTHER_VALUES = {
     "capo.loss": "ipo",
     "capo.contrast": "any",
     "few_shot.selection": "nearest",
-    "soft_bce.shares": "intensity",
     "edo.sign": "keep",
     "edo.calibration": "brier",
     "eval.splits": ("test",),

@@ -28,7 +28,7 @@ from capo_jax.storage import Record
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import AdapterRun
-from capo_jax.training.step import Loss, Recipe, fresh_state
+from capo_jax.training.step import Loss, Recipe
 
 _WATCHED = 512  # The most dev examples for a curve. All of them at every turn would grow with the data's square.
 _MEASURES = 2, 20  # The fewest and the most times that a run's dev NLL is measured.
@@ -165,11 +165,12 @@ class Train(Step):
             return error
         if self.control and (dev := self.dev.groups(context)):
             of_dev = functools.partial(self._nll, groups=dev, context=context)
-            if capped := limits.capped(weights(), self.control.weights(context), of_dev, self.max_cost):
-                saves = Checkpoints(attempt.folder, attempt.earlier)
-                saves.save_final(run.stream.steps, fresh_state(capped))
-                record |= adapter_runs.kept(saves)
+            capped = limits.capped(weights(), self.control.weights(context), of_dev, self.max_cost)
             nll = self._nll(capped or weights(), watched, context)
+            if capped:
+                saves, backbone = Checkpoints(attempt.folder, attempt.earlier), self.model.on(context)
+                saves.save_final(run.stream.steps, backbone.trainer(self.recipe(context, 1), {}).start([capped]))
+                record |= adapter_runs.kept(saves)
         return record | {"dev_nll": nll, "dev_tokens": adapter_runs.scored_tokens(watched)}
 
     def _collapse(
