@@ -64,7 +64,7 @@ def test_registered_functions_train_and_score_and_an_edit_redoes_capo_alone(fini
     forget()
     (tmp_path / "mine.py").unlink()
     assert cli.main(["report", str(workdir)]) == 0
-    assert "length_gap" in (workdir / "report/tables/gains.csv").read_text()
+    assert "length_gap" in (workdir / "report/index.html").read_text()
     assert "length_gap" in set(pd.read_csv(workdir / "comparisons.csv").metric)
     opened, items = capo_jax.open_run(workdir), load_corpus("demo").splits["dev"][:6]
     assert opened._tables.better("length_gap") == "lower"
