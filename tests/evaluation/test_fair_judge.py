@@ -103,7 +103,7 @@ def test_memorising_does_not_beat_the_person_on_varierr(public_data, split):
     """Run with -s, it prints the figures of docs/metrics.md."""
     corpus = load_corpus("varierr")
     fitted, cases = Fitted(corpus.task, corpus.splits, split), humans(corpus.splits[split])
-    everyone, rng = baselines.Histories(corpus), np.random.default_rng(0)
+    everyone, rng = baselines.Histories(corpus.task, corpus.splits["train"]), np.random.default_rng(0)
     histories = {name: everyone[name] for name in corpus.annotators}
     resamplers = {name: resampler(history, rng) for name, history in histories.items()}
     methods = {

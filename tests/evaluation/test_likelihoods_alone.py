@@ -31,7 +31,7 @@ def prediction(model, label_probabilities):
 def test_predictions_without_text_are_scored_and_no_judge_is_fitted(shares, monkeypatch):
     monkeypatch.setattr(attribution, "fit_classifier", lambda *_: pytest.fail("A judge was fitted."))
     scores, cases = Scores(), [Case(n, ITEM, prediction(n, shares), prediction("pooled", shares)) for n in "AB"]
-    Evaluator(Fitted(TASK, TRAIN)).score(cases, "m", "dev", scores)
+    Evaluator(Fitted(TASK, {"train": TRAIN, "dev": [ITEM]}, "dev")).score(cases, "m", "dev", scores)
     totals = {row["metric"]: row["value"] for row in scores.totals if row["annotator"] == "all"}
     assert totals["author_log_loss"] == pytest.approx(-math.log(3 / 4 * 1 / 2 * 4 / 5) / 3)
     assert totals["personal_bits"] == pytest.approx((1 + 0 + 2) / 3)

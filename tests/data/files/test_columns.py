@@ -158,7 +158,7 @@ def test_labels_alone_train_and_are_reported(tiny_model, tmp_path, capsys):
     ]
     settings = {"data.source": write(tmp_path / "a.csv", HEADER[:4], rows), "train.checkpoint_every": 99}
     arguments = support.run_arguments(tiny_model("llama"), **settings, methods="majority,profile,sft,capo")
-    assert cli.main(["sweep", *arguments[1:], "--workdir", str(tmp_path / "work")]) == 0
+    assert cli.main(["sweep", *arguments[1:], "--config.eval.splits=test", "--workdir", str(tmp_path / "work")]) == 0
     output = capsys.readouterr().out
     assert "label accuracy" in output and "attribution" not in output
     metrics = {row["metric"] for row in read_table(tmp_path / "work/results.csv")}
