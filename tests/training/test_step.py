@@ -77,9 +77,9 @@ def test_full_tuning_gives_pytorchs_gradients_of_the_mean_over_all_tokens(tiny_m
 
     policy, base, _ = support.load(tiny_model("gpt_neo"), rank=0)
     groups = [ResponseGroup((5, 6, 7), ((8, 9),)), ResponseGroup((10,), (tuple(range(11, 20)),))]
-    rows = packing.stack([packing.lay_out([group], 64) for group in groups])
+    rows = [packing.lay_out([group], 64) for group in groups]
     recipe = Recipe(policy, Objective(), rows_per_adapter=2, microbatches=2)
-    grads, _ = gradients(recipe, {}, support.random_adapters(policy, base), support.as_device(rows))
+    grads, _ = gradients(recipe, {}, support.random_adapters(policy, base), rows)
     theirs = transformers_reference.load(tiny_model("gpt_neo"))
     tokens = torch.tensor([[5, 6, 7, 8, 9, 0, 0, 0, 0, 0], list(range(10, 20))])
     theirs(tokens, labels=tokens.masked_fill((tokens < 8) | (tokens == 10), -100)).loss.backward()
