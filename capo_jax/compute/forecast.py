@@ -1,6 +1,7 @@
 """What a sweep will train and in which groups, counted from its data with no weights loaded."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,9 +50,11 @@ def context_of(experiment: Experiment) -> Context:
     return Context(_NOWHERE, experiment.execution)
 
 
-def step_costs(experiment: Experiment, known: dict[Step, Cost | None]) -> dict[Step, Cost | None]:
-    """None for a step that cannot be counted. `known` saves counting twice."""
-    context = context_of(experiment)
+def step_costs(
+    experiment: Experiment, known: dict[Step, Cost | None], context: Context | None = None
+) -> dict[Step, Cost | None]:
+    """None for a step that cannot be counted. `known` saves counting twice, and a shared `context` packing twice."""
+    context = context or context_of(experiment)
     for step in (step for step in experiment.own_steps if step not in known):
         known[step] = None if (cost := step.cost(context)) is None else Cost(**cost)
     return {step: known[step] for step in experiment.own_steps if known[step] != Cost()}
@@ -80,10 +83,12 @@ class Group(NamedTuple):
 def forecast(cells: Sequence[Cell]) -> tuple[list[CellForecast], list[Group]]:
     library, known, owners, forecasts = Library(dry=True), dict[Step, Cost | None](), dict[Step, int](), []
     experiments = {cell.number: dry_experiment(cell.settings, library) for cell in cells}
+    shared_context = functools.lru_cache(1)(lambda model, execution: Context(_NOWHERE, execution))
     for cell in cells:
-        costs, number = step_costs(experiments[cell.number], known), cell.number
+        own, number = experiments[cell.number], cell.number
+        costs = step_costs(own, known, shared_context(cell.settings["model.name"], own.execution))
         shared = {step.title: owners[step] for step in costs if owners.setdefault(step, number) != number}
-        cost = total([own for step, own in costs.items() if owners[step] == number])
+        cost = total([each for step, each in costs.items() if owners[step] == number])
         parameters = experiments[number].subject.parameters["total"]
         forecasts.append(CellForecast(cell, parameters, cost, shared, None not in costs.values()))
     having = {number: set(experiment.steps) for number, experiment in experiments.items()}
