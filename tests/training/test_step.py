@@ -76,7 +76,7 @@ def test_full_tuning_gives_pytorchs_gradients_of_the_mean_over_all_tokens(tiny_m
     from third_party import transformers_reference
 
     policy, base, _ = support.load(tiny_model("gpt_neo"), rank=0)
-    groups = [ResponseGroup((5, 6, 7), ((8, 9),)), ResponseGroup((10,), (tuple(range(11, 20)),))]
+    groups = [ResponseGroup((5, 6, 7), ((8, 9),), ((),)), ResponseGroup((10,), (tuple(range(11, 20)),), ((),))]
     rows = [packing.lay_out([group], 64) for group in groups]
     recipe = Recipe(policy, Objective(), rows_per_adapter=2, microbatches=2)
     grads, _ = gradients(recipe, {}, support.random_adapters(policy, base), rows)
