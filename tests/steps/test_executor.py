@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from etils import epath
 
@@ -130,7 +131,8 @@ def test_two_workers_share_one_cell_and_end_as_one_does(finished_run, tmp_path):
     said = [support.finish(worker).stderr for worker in workers]
     trained = [set(re.findall(r"^((?:sft|capo) Ann\d): 0/", own, re.M)) for own in said]
     assert all(trained) and not trained[0] & trained[1] and len(trained[0] | trained[1]) == 4
-    assert by_cell(tmp_path) == by_cell(finished_run[0])
+    ours, theirs = (pd.read_csv(folder / "results.csv") for folder in (tmp_path, finished_run[0]))
+    pd.testing.assert_frame_equal(ours, theirs, atol=1e-4, rtol=1e-4)  # Other groups round otherwise.
 
 
 SPY = """
@@ -141,7 +143,7 @@ from capo_jax.training import loop, meshes
 put, seen = meshes.put_batch, []
 
 def steps(trainer, state, batches, adapters, plain=loop.Trainer.steps):
-    first = next(iter(batches))
+    first, *_ = batches = list(batches)
     placed = put(first.is_target, len(first.is_target), trainer.mesh)
     seen.append([bool(shard.data.any()) for shard in placed.addressable_shards])
     return plain(trainer, state, batches, adapters)
