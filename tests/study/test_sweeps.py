@@ -203,8 +203,8 @@ def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
     finally:
         first.kill()
     assert ("Another worker took over" in output.stderr) == (fate == "stalled")
-    rows = read_table(workdir / "results.csv")
-    assert [row for row in rows if row["cell"] == "0"] == read_table(finished_run[0] / "results.csv")
+    rows, near = pd.read_csv(workdir / "results.csv"), {"atol": 1e-4, "rtol": 1e-4}  # Other groups round otherwise.
+    pd.testing.assert_frame_equal(rows[rows.cell == 0], pd.read_csv(finished_run[0] / "results.csv"), **near)
     if fate == "killed":
         support.capo("sweep", "--config", config, "--workdir", tmp_path / "alone")
-        assert rows == read_table(tmp_path / "alone/results.csv")
+        pd.testing.assert_frame_equal(rows, pd.read_csv(tmp_path / "alone/results.csv"), **near)
