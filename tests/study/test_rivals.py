@@ -38,7 +38,7 @@ def write_planted(path, spoil_test=False):
             says = {"<b>lax": level > 0, "lax too": level > 0, "strict": level > 1, "coin": rng.random() < 0.5}
             for name, yes in (says | ({"new": level > 0} if split == "test" else {})).items():
                 label = "yes" if yes != (spoil_test and split == "test") else "no"
-                text = f"{words[level]} " * 4 + str(index)
+                text = f"{words[level]} " * 4 + str(index % 7) + "." * (split != "train")  # So that none leaks.
                 writer.writerow([index, split, text, name, label, name, 3 if label == "no" else level + 1])
     return str(path)
 
