@@ -51,8 +51,7 @@ def test_a_prediction_needs_three_sizes_and_parameter_counts(tmp_path, capsys):
     simulate(tmp_path, sizes("f", 1e6, 1e7), shifts=shifts)
     assert cli.main(["report", str(tmp_path), "--predict", "1e9"]) == 2
     assert "has a loss at 3 sizes" in capsys.readouterr().err
-    with pytest.raises(SystemExit):
-        cli.main(["report", str(tmp_path), "--predict", "1,000,000"])
+    assert cli.main(["report", str(tmp_path), "--predict", "1,000,000"]) == 2
     assert "not a list of parameter counts" in capsys.readouterr().err
 
 

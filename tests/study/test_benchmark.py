@@ -40,6 +40,7 @@ def test_activity_tells_compiling_from_the_host_and_the_device():
         time.sleep(0.05)
         idle_until, matrix = time.time(), np.eye(1024, dtype="f")
         power = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: y @ x, x)).lower(matrix).compile()
+        time.sleep(0.5)  # A look stands for the time around it, so it must not span both.
         compiled_at = time.time()
         power(matrix).block_until_ready()
     idle, running = activity.split(end=idle_until), activity.split(compiled_at)
