@@ -126,19 +126,23 @@ class Inputs:
     @functools.cached_property
     def regulars(self) -> Corpus:
         """The pool, without those who have fewer than `data.min_annotations` in all of the training split."""
+        return self._of_regulars(self.pool)
+
+    def _of_regulars(self, corpus: Corpus) -> Corpus:
         written, least = self.whole_corpus.annotations_written, self.config.data.min_annotations
         if least <= 1:
-            return self.pool
-        splits = {split: keeping(own, lambda _, n: written[n] >= least) for split, own in self.pool.splits.items()}
-        return dataclasses.replace(self.pool, splits=splits)
+            return corpus
+        splits = {split: keeping(own, lambda _, n: written[n] >= least) for split, own in corpus.splits.items()}
+        return dataclasses.replace(corpus, splits=splits)
 
     @functools.cached_property
     def splits(self) -> dict[str, Items]:
         return {split: Items(items) for split, items in self.corpus.splits.items()}
 
     @functools.cached_property
-    def whole_splits(self) -> dict[str, Items]:
-        return {split: Items(items) for split, items in self.whole_corpus.splits.items()}
+    def judged_splits(self) -> dict[str, Items]:
+        """What evaluators are fitted on: all that those with `data.min_annotations` wrote."""
+        return {split: Items(items) for split, items in self._of_regulars(self.whole_corpus).splits.items()}
 
     @functools.cached_property
     def swaps(self) -> Swaps | None:
