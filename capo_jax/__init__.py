@@ -13,7 +13,8 @@ _HOMES = {
     **dict.fromkeys(["run", "sweep"], "sweeps.sweeps"),
     "fit_law": "scaling.laws",
     "open_run": "use.runs",
-    "register": "settings.registry",
+    **dict.fromkeys(["register", "add_key"], "settings.registry"),
+    "add_method": "methods.table",
 }
 __all__ = sorted(_HOMES)
 

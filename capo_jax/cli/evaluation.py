@@ -150,7 +150,7 @@ def _trials(
     from capo_jax.workdir.cells import read_scores
 
     _, record = workdir.finished(cell)
-    config = make_config(record["settings"])
+    config = make_config(record["settings"], is_stored=True)
     split = split or config.eval.splits[0]
     if split not in config.eval.splits:
         raise unknown("split of this run", split, config.eval.splits)

@@ -62,7 +62,7 @@ def _unlisted(workdir: Workdir) -> Iterator[Cell]:
     for folder in workdir.unlisted():
         with contextlib.suppress(CapoError):
             path = folder / (RECORD_FILE if (folder / RECORD_FILE).exists() else STATUS_FILE)
-            settings = flatten(make_config(storage.read_json(path, "settings")["settings"]))
+            settings = flatten(make_config(storage.read_json(path, "settings")["settings"], is_stored=True))
             yield Cell(workdir.root, 0, folder.name, settings)
 
 

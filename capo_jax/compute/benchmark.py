@@ -141,7 +141,7 @@ class Benchmark:
         """Evenly spaced items of all adapters, as many as take about `seconds`."""
         log.info("Timing the reference pass")
         runner, length = self._runner(), self.experiment.config.batch.row_length
-        whole = [step.reference.response_groups().values() for step in self._steps(CAPO) if step.reference]
+        whole = [step.reference.response_groups(self.context).values() for step in self._steps(CAPO) if step.reference]
         groups = [piece for own in whole for group in own for piece in packing.split(group, length)]
         rows, size = packing.assign(groups, length), runner.rows_per_device * meshes.batch_shards(runner.mesh)
 

@@ -208,7 +208,8 @@ class _Trial:
 
         def values(trial: _Trial) -> tuple:
             state, metrics = trial.stepped
-            return metrics["loss"], jax.device_put(state.optimizer.mu, axes.replicated(trial.mesh))
+            moment = [state.optimizer.arrays[str(1 + place)] for place in range(len(jax.tree.leaves(state.weights)))]
+            return metrics["loss"], jax.device_put(moment, axes.replicated(trial.mesh))
 
         return _error(values(self), values(other))
 

@@ -47,7 +47,7 @@ def dry_experiment(settings: Settings, library: Library | None = None) -> Experi
 
 def context_of(experiment: Experiment) -> Context:
     """For steps that are only counted or timed."""
-    return Context(_NOWHERE, experiment.execution)
+    return Context(_NOWHERE, experiment.execution, is_dry=True)
 
 
 def step_costs(
@@ -83,7 +83,7 @@ class Group(NamedTuple):
 def forecast(cells: Sequence[Cell]) -> tuple[list[CellForecast], list[Group]]:
     library, known, owners, forecasts = Library(dry=True), dict[Step, Cost | None](), dict[Step, int](), []
     experiments = {cell.number: dry_experiment(cell.settings, library) for cell in cells}
-    shared_context = functools.lru_cache(1)(lambda model, execution: Context(_NOWHERE, execution))
+    shared_context = functools.lru_cache(1)(lambda model, execution: Context(_NOWHERE, execution, is_dry=True))
     for cell in cells:
         own, number = experiments[cell.number], cell.number
         costs = step_costs(own, known, shared_context(cell.settings["model.name"], own.execution))

@@ -15,7 +15,7 @@ from capo_jax.compute.topologies import CHIPS, GIB, Topology
 from capo_jax.console import log
 from capo_jax.errors import CapoError
 from capo_jax.methods.decoder.decoding import Sampling
-from capo_jax.methods.decoder.reference import Reference
+from capo_jax.methods.decoder.train import Train
 from capo_jax.methods.decoder.trained import CAPO, SFT
 from capo_jax.methods.experiment import Experiment
 from capo_jax.models import axes
@@ -48,7 +48,7 @@ def programs_of(experiment: Experiment, mesh: Any, memory: float | None) -> dict
     """The SFT step, the CAPO step if the config has one, the scorer and the decoder."""
     cell, config, backbone = experiment.inputs, experiment.config, experiment.subject
     has_pairs, context = (
-        any(isinstance(step, Reference) for step in experiment.own_steps),
+        any(isinstance(step, Train) and step.prefers for step in experiment.own_steps),
         forecast.context_of(experiment),
     )
     methods, shape = [SFT, CAPO] if has_pairs else [SFT], (config.batch.row_length, config.capo.max_contrasts)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh
 
 from capo_jax.compute import gpus
@@ -83,11 +84,15 @@ class TrainStep(Program):
         size = self.recipe.batch_rows(self.adapters, mesh)
         rows = _batch_of(packing.empty_row(self.row_length, self.contrasts), size, mesh)
         schedule = Schedule(*(axes.placed((self.adapters,), t, (None,), mesh) for t in ("float32", *["int32"] * 3)))
-        numbers = dict.fromkeys(self.recipe.objective.split()[1], schedule.peak)
-        return placement.frozen_shapes(policy, mesh), state_shapes(policy, self.adapters, mesh), rows, schedule, numbers
+        numbers = {
+            name: axes.placed((self.adapters, *np.shape(own)), "float32", (None,), mesh)
+            for name, own in self.recipe.objective.split()[1].items()
+        }
+        state = state_shapes(policy, self.adapters, mesh, self.recipe.optimizer)
+        return placement.frozen_shapes(policy, mesh), state, rows, schedule, numbers
 
     def state_bytes(self) -> int:
-        """Frozen weights, trainable weights, their gradient and Adam's two moments. This part is exact."""
+        """Frozen weights, trainable weights, their gradient and the optimizer's state. This part is exact."""
         base, state, *_ = self.arguments()
         return placement.bytes_on_a_device((base, state, state.weights))
 

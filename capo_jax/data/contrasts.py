@@ -9,6 +9,8 @@ from capo_jax.data.corpus import Annotation, Item, annotators_of
 from capo_jax.data.tasks import Task
 from capo_jax.errors import CapoError
 
+SAMPLED = ""  # The annotator of a model's sample. No person has this name.
+
 # (task, the target's label, the contrast's label, tolerance) -> admitted
 POLICIES: dict[str, Callable[[Task, str, str, int], bool]] = {
     "any": lambda task, ours, theirs, tolerance: True,
@@ -28,6 +30,7 @@ class ContrastPolicy:
     max_contrasts: int = 8
     seed: int = 0
     rule: Callable[[Annotation, Annotation], bool] | None = None
+    source: str = "people"  # Or "samples", or "both".
 
     def __post_init__(self) -> None:
         if self.name == "near" and not self.task.ordinal:
@@ -35,7 +38,7 @@ class ContrastPolicy:
 
     def admits(self, target: Annotation, other: Annotation) -> bool:
         """Whether the two are by different people and suit the policy."""
-        if other.annotator == target.annotator:
+        if other.annotator == target.annotator or (self.source == "samples" and other.annotator != SAMPLED):
             return False
         if self.rule:
             return self.rule(target, other)
@@ -49,6 +52,11 @@ class ContrastPolicy:
             for index, other in enumerate(item.annotations)
             if self.admits(target, other) and self.task.response(other.label, other.explanation) not in own
         ]
+
+    def equals(self, item: Item, target: Annotation) -> int:
+        """How many admitted annotations give the target's very response."""
+        admitted = (other for other in item.annotations if self.admits(target, other))
+        return sum(self.task.response(*other[1:3]) == self.task.response(*target[1:3]) for other in admitted)
 
     def contrasts(self, item: Item, target: Annotation) -> list[int]:
         """At most `max_contrasts` of the candidates, in a seeded order, so any prefix is a fair draw."""

@@ -99,7 +99,7 @@ class Corpus:
     @functools.cached_property
     def digests(self) -> dict[str, str]:
         """For each split, a hash of its content and of the task."""
-        task = dataclasses.asdict(self.task)
+        task = {name: value for name, value in vars(self.task).items() if name != "explains_first"}  # A setting.
         return {split: storage.digest([task, content(items)]) for split, items in self.splits.items()}
 
     def example(self) -> str:

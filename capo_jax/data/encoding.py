@@ -21,9 +21,10 @@ class Prompt(NamedTuple):
 
 
 class Response(NamedTuple):
-    ids: Ids  # Label line, explanation and, unless it is cut, one EOS.
-    label_length: int
+    ids: Ids  # Two lines and, unless it is cut, one EOS.
+    label_length: int  # With the EOS, if that follows the label.
     cut: bool
+    first_length: int  # Of the first line.
 
     @property
     def text_ids(self) -> Ids:
@@ -47,12 +48,15 @@ class Codec:
     def __post_init__(self) -> None:
         if self.chat_template and not self.tokenizer.chat_template:
             raise CapoError("model.chat_template is true, but the model's tokenizer has no chat template.")
-        longest = max(len(self.label(label)) for label in self.task.labels)
-        if longest >= self.max_response_tokens:
+        least = self.longest_label + (len(self.explanation("x")) if self.task.explains_first else 0) + 1
+        if least > self.max_response_tokens:
             raise CapoError(
-                f"data.max_response_tokens is {self.max_response_tokens}, "
-                f"but a label and EOS need {longest + 1} tokens."
+                f"data.max_response_tokens is {self.max_response_tokens}, but a label and EOS need {least} tokens."
             )
+
+    @property
+    def longest_label(self) -> int:
+        return max(len(self.label(label)) for label in self.task.labels)
 
     @property
     def eos(self) -> int:
@@ -74,18 +78,29 @@ class Codec:
     def label(self, label: str) -> Ids:
         return self.plain(self.task.label_line(label))
 
+    def explanation(self, text: str) -> Ids:
+        return self.plain(self.task.explanation_line(text))
+
     def response(self, annotation: Annotation) -> Response:
-        """Too long a response keeps its label and loses its end. It has no EOS, since the person did not stop there."""
-        ids = (*self.plain(self.task.response(annotation.label, annotation.explanation)), self.eos)
-        kept = ids[: self.max_response_tokens]
-        return Response(kept, len(self.label(annotation.label)), len(kept) < len(ids))
+        """Too long a response keeps its label, and loses its explanation's end and its EOS."""
+        label, most = self.label(annotation.label), self.max_response_tokens
+        if not self.task.explains_first:
+            ids = (*self.plain(self.task.response(annotation.label, annotation.explanation)), self.eos)
+            return Response(ids[:most], len(label), len(ids) > most, len(label))
+        line = self.explanation(annotation.explanation)
+        if len(line) + len(label) < most:
+            return Response((*line, *label, self.eos), len(label) + 1, False, len(line))
+        end = self.plain("\n")
+        line = line if len(line) + len(label) == most else line[: most - len(label) - len(end)] + end
+        return Response(line + label, len(label), True, len(line))
 
     def as_cut(self, item: Item) -> Item:
         """The text that is left of its inputs and explanations within the limits."""
 
         def cut(annotation: Annotation) -> Annotation:
             response = self.response(annotation)
-            kept = self.text(response.text_ids[response.label_length :]).partition(": ")[2]
+            lines = response.text_ids[: response.first_length], response.text_ids[response.first_length :]
+            kept = self.text(lines[not self.task.explains_first]).partition(": ")[2].rstrip("\n")
             return annotation._replace(explanation=kept) if response.cut else annotation
 
         inputs = self._shorten(item.inputs) if self.prompt(item.inputs).cut else item.inputs

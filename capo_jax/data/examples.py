@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from capo_jax.data.contrasts import ContrastPolicy
+from capo_jax import seeds
+from capo_jax.data.contrasts import SAMPLED, ContrastPolicy
 from capo_jax.data.corpus import Item
 from capo_jax.data.encoding import Codec, Ids
 from capo_jax.data.packing import ResponseGroup
@@ -22,7 +23,7 @@ class Example(NamedTuple):
     group: ResponseGroup
     twin: Ids = ()
 
-    def with_reference(self, logprobs: Mapping[str, Sequence[float]]) -> ResponseGroup:
+    def with_reference(self, logprobs: Mapping[str, Sequence[Any]]) -> ResponseGroup:
         """`logprobs` gives, by item id, the reference log-probability of each annotation."""
         reference = tuple(logprobs[self.item.id][index] for index in self.annotations)
         return dataclasses.replace(self.group, reference=reference)
@@ -39,7 +40,8 @@ def make_examples(
     examples: list[Example] = []
     counts = collections.Counter(dict.fromkeys(["prompts_cut", "responses_cut", "contrasts_dropped"], 0))
     for item in items:
-        targets = {i: a for i, a in enumerate(item.annotations) if annotator in (None, a.annotator)}
+        people = ((i, a) for i, a in enumerate(item.annotations) if a.annotator != SAMPLED)
+        targets = {i: a for i, a in people if annotator in (None, a.annotator)}
         if not targets:
             continue
         contrasts = {i: policy.contrasts(item, target) if policy else [] for i, target in targets.items()}
@@ -62,6 +64,20 @@ def make_examples(
             responses_cut=sum(response.cut for response in responses.values()),
         )
     return examples, dict(counts)
+
+
+def with_equals(example: Example, policy: ContrastPolicy) -> tuple[tuple[int, ...], ...]:
+    """Its contrasts, with a target's own slot for each admitted response that equals it. They stay a fair draw."""
+    item, found = example.item, []
+    for slot, others in enumerate(example.group.contrasts):
+        target = item.annotations[example.annotations[slot]]
+        equal, different = policy.equals(item, target), len(policy.candidates(item, target))
+        if equal and equal + different > policy.max_contrasts:
+            rng = seeds.generator(policy.seed, "equals", item.id, target.annotator)
+            equal = int(rng.hypergeometric(equal, different, policy.max_contrasts))
+            others = tuple(rng.permutation(others)[: policy.max_contrasts - equal].tolist())
+        found.append(others + (slot,) * equal)
+    return tuple(found)
 
 
 def _fit(

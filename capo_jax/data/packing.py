@@ -30,7 +30,7 @@ class ResponseGroup:
     Attributes:
         contrasts: One entry a target: the indices of the responses that it is preferred to. The
             targets are the first `len(contrasts)` responses.
-        reference: Each response's log-probability under the reference policy, if there is one.
+        reference: Each response's log-probability under the reference policy, if there is one, or those of its tokens.
         given: For each response, how many of its first tokens are context, and not part of its score.
         swapped: Where its labels' lines start among the responses, to be followed by its twin's. 0 if it has none.
     """
@@ -38,7 +38,7 @@ class ResponseGroup:
     prompt: Ids
     responses: tuple[Ids, ...]
     contrasts: tuple[tuple[int, ...], ...] = ()
-    reference: tuple[float, ...] = ()
+    reference: tuple[Any, ...] = ()
     given: tuple[int, ...] = ()
     swapped: int = 0
 
@@ -72,6 +72,7 @@ class Rows(NamedTuple):
     reach: Any  # [L] The offset just past a token's last descendant.
     scored: Any  # [L] Offsets of the tokens of responses, then zeros.
     parents: Any  # [L] For each of those, the offset of the token that predicts it.
+    token_reference: Any  # [L] And its log-probability under the reference, if the loss reads that.
     last: Any  # [R] The offset of a response's last token.
     lengths: Any  # [R] Tokens in a response. Zero in a spare slot.
     is_target: Any  # [R]
@@ -85,7 +86,7 @@ class Rows(NamedTuple):
         return zeros._replace(reach=empty_row(len(self.tokens)).reach, contrasts=zeros.contrasts - 1)
 
 
-_TOKEN_FIELDS = Rows._fields[:5]
+_TOKEN_FIELDS = Rows._fields[:6]
 
 
 def response_slots(row_length: int) -> int:
@@ -100,6 +101,7 @@ def empty_row(row_length: int, max_contrasts: int = 1) -> Rows:
         reach=np.arange(1, row_length + 1, dtype=np.int32),  # Padding sees itself, so no softmax is empty.
         scored=np.zeros(row_length, np.int32),
         parents=np.zeros(row_length, np.int32),
+        token_reference=np.zeros(row_length, np.float32),
         last=np.zeros(slots, np.int32),
         lengths=np.zeros(slots, np.int32),
         is_target=np.zeros(slots, bool),
@@ -169,12 +171,13 @@ def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int
     """One row. Responses take their slots in the order given."""
     row = empty_row(row_length, max_contrasts)
     sequences: list[Ids] = []
+    references: dict[int, Any] = {}
     for group in groups:
         first = len(sequences)
         sequences += [group.prompt + response for response in group.responses]
         row.lengths[first : len(sequences)] = [len(response) for response in group.responses]
         row.lengths[first : first + len(group.given)] -= np.array(group.given, np.int32)
-        row.reference[first : first + len(group.reference)] = group.reference
+        references |= dict(enumerate(group.reference, start=first))
         if group.swapped:
             row.swapped[first + group.swapped] = len(group.contrasts)
         for slot, contrasts in enumerate(group.contrasts, start=first):
@@ -182,7 +185,7 @@ def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int
             row.contrasts[slot, : len(contrasts)] = [first + contrast for contrast in contrasts]
 
     parent = np.zeros(row_length, np.int32)
-    is_scored = np.zeros(row_length, bool)
+    is_scored, token_reference = np.zeros(row_length, bool), np.zeros(row_length, np.float32)
     path = np.zeros(0, np.int32)  # Offsets of the previous sequence's tokens.
     previous: Ids = ()
     end = 0
@@ -196,12 +199,16 @@ def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int
         row.reach[path] = end
         row.last[slot] = path[-1]
         parent[path[1:]] = path[:-1]
-        is_scored[path[len(path) - row.lengths[slot] :]] = True
+        is_scored[own := path[len(path) - row.lengths[slot] :]] = True
+        if isinstance(reference := references.get(slot, 0.0), Sequence):
+            token_reference[own], reference = reference, sum(reference)
+        row.reference[slot] = reference
         previous = sequence
 
     scored = np.flatnonzero(is_scored)
     row.scored[: len(scored)] = scored
     row.parents[: len(scored)] = parent[scored]
+    row.token_reference[: len(scored)] = token_reference[scored]
     return row
 
 

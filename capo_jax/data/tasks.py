@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 _INPUT = re.compile(r"\{([^{}\n]+)\}")
 _RESPONSE = re.compile(r"\s*label *: *(?P<label>[^\n]*)(?:\s*explanation *: *(?P<explanation>[^\n]*))?", re.I)
+_EXPLAINED = re.compile(r"\s*explanation *: *(?P<explanation>[^\n]*)\s*\n\s*label *: *(?P<label>[^\n]*)", re.I)
 
 
 class Answer(NamedTuple):
@@ -23,6 +24,7 @@ class Task:
         labels: In their order on the scale, if `ordinal`.
         multilabel: Whether an annotator may give one item several labels.
         needs_explanation: If not, a label alone is a whole response.
+        explains_first: The explanation comes before the label.
     """
 
     instruction: str
@@ -31,6 +33,7 @@ class Task:
     ordinal: bool = False
     multilabel: bool = False
     needs_explanation: bool = True
+    explains_first: bool = False
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -52,12 +55,17 @@ class Task:
         """Ends in a line break, so that the label 1 is not the start of the label 10."""
         return f"Label: {label}\n"
 
+    def explanation_line(self, explanation: str) -> str:
+        return f"Explanation: {' '.join(explanation.split())}" + "\n" * self.explains_first
+
     def response(self, label: str, explanation: str) -> str:
-        return self.label_line(label) + (f"Explanation: {' '.join(explanation.split())}" if explanation else "")
+        if self.explains_first:
+            return self.explanation_line(explanation) + self.label_line(label)
+        return self.label_line(label) + (self.explanation_line(explanation) if explanation else "")
 
     def parse(self, text: str) -> Answer | None:
         """The answer at the start of `text`, or None without a known label and a needed explanation."""
-        match = _RESPONSE.match(text)
+        match = (_EXPLAINED if self.explains_first else _RESPONSE).match(text)
         if not match:
             return None
         written, explanation = match["label"].strip().casefold(), (match["explanation"] or "").strip()

@@ -85,7 +85,10 @@ def zero_shot(history: History, items: Sequence[Item]) -> list[str]:
     choices = ", ".join(history.task.labels)
     if not history.explains:
         return [f'Answer with "Label:" and one of {choices}.'] * len(items)
-    return [f'Answer in two lines: "Label:" and one of {choices}; then "Explanation:" and your reason.'] * len(items)
+    lines = [f'"Label:" and one of {choices}', '"Explanation:" and your reason']
+    return [f"Answer in two lines: {'; then '.join(lines[::-1] if history.task.explains_first else lines)}."] * len(
+        items
+    )
 
 
 def few_shot(

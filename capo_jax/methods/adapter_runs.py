@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import jax.numpy as jnp
 from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -10,15 +11,18 @@ from ml_collections import ConfigDict
 from capo_jax.data.packing import AnyRows, ResponseGroup
 from capo_jax.data.pipeline import RowStream
 from capo_jax.errors import CapoError, RunError
+from capo_jax.models import axes
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
+from capo_jax.settings import registry
 from capo_jax.steps.step import Value, title_of
 from capo_jax.steps.store import CURVE_FILE, Attempt
 from capo_jax.storage import Record
 from capo_jax.training import checkpoints, costs
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import AdapterRun, Hyperparameters, Trainer
-from capo_jax.training.step import Trainable, state_shapes
+from capo_jax.training.optimizers import Adam, Rule
+from capo_jax.training.step import Trainable
 from capo_jax.training.tracking import Curve
 
 LARGE_GROUP = 8  # A larger one saves plain files.
@@ -35,17 +39,21 @@ class Optimizer(Value):
     schedule: str
     clip_norm: float
     weight_decay: float
+    rule: Rule
 
     @classmethod
     def of(cls, config: ConfigDict, learning_rate: float, epochs: float, seed: int, **others: Any) -> Self:
         """`others` take the place of `optimizer.*` keys."""
         own = {key: config.optimizer[key] for key in ("warmup", "schedule", "clip_norm", "weight_decay")}
-        return cls(learning_rate, epochs, seed, config.batch.rows, **own | others)
+        rule = registry.bound("optimizer", config.optimizer.name, config) or Adam(
+            config.optimizer.b1, config.optimizer.b2
+        )
+        return cls(learning_rate, epochs, seed, config.batch.rows, rule=rule, **own | others)
 
     @property
-    def compiled(self) -> tuple[int, float, float]:
+    def compiled(self) -> tuple[int, float, float, Rule]:
         """Those that are part of the program, so that a group must share them."""
-        return self.rows, self.clip_norm, self.weight_decay
+        return self.rows, self.clip_norm, self.weight_decay, self.rule
 
     def stream(self, rows: Sequence[AnyRows]) -> RowStream:
         return RowStream(rows, self.seed, self.epochs, self.rows)
@@ -57,7 +65,7 @@ class Optimizer(Value):
         initial: Callable[[], Tree],
         dev_nll: Callable[[Tree], float | None],
         eval_every: int,
-        numbers: Mapping[str, float] | None = None,
+        numbers: Mapping[str, Any] | None = None,
         keeps_best: bool = False,
         is_light: bool = False,
     ) -> AdapterRun:
@@ -99,4 +107,4 @@ def cost(policy: Policy, stream: RowStream) -> Record:
 
 
 def read_weights(checkpoint: epath.Path, trained: Trainable, mesh: Mesh) -> Tree:
-    return checkpoints.read(checkpoint, {"weights": state_shapes(trained, 1, mesh).weights})["weights"]
+    return checkpoints.read(checkpoint, {"weights": axes.place(trained.declare(), jnp.float32, mesh)})["weights"]

@@ -226,12 +226,12 @@ class Backbone:
         mesh, memory = (mesh, memory) if mesh else (self.mesh, self.memory)
         return placement.adapters_that_fit(self.policy, mesh, memory, rows, own.row_length, own.microbatches)
 
-    def recipe(self, objective: Loss, adapters: int, rows: int, clip_norm: float, weight_decay: float) -> Recipe:
+    def recipe(self, objective: Loss, adapters: int, rows: int, *update: Any) -> Recipe:
         """By default an accelerator takes the whole batch at once. One row fills a CPU, and more only take memory."""
         parts = self.execution.microbatches
         if not parts and meshes.is_cpu(self.mesh):
             parts = math.ceil(adapters * rows / meshes.batch_shards(self.mesh))
-        return Recipe(self.policy, objective, rows, parts or 1, clip_norm, weight_decay)
+        return Recipe(self.policy, objective, rows, parts or 1, *update)
 
     def trainer(self, recipe: Recipe, base: Tree) -> Trainer:
         return Trainer(recipe, base, self.mesh, self.execution.checkpoint_every)

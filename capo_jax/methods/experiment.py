@@ -163,7 +163,9 @@ class Experiment:
 
     def _judging(self, split: str) -> tuple[Fitting, tuple, frozenset[str]]:
         absent = frozenset(name for _, names in self.skipped.values() for name in names)
-        metrics = tuple(filter(None, (registry.find("metric", name) for name in self.config.eval.metrics)))
+        metrics = tuple(
+            filter(None, (registry.bound("metric", name, self.config) for name in self.config.eval.metrics))
+        )
         read = {name: own for name, own in self.inputs.judged_splits.items() if name != "test" or split == "test"}
         return Fitting(self.inputs.corpus.task, read, self.text_encoder), metrics, absent
 

@@ -21,7 +21,7 @@ from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import LanguageModel, Model, codec_options, find_source, make_codec, make_tokenizer
 from capo_jax.models.sources import Source
 from capo_jax.settings import registry
-from capo_jax.settings.config import Settings, flatten, make_config
+from capo_jax.settings.config import ADDED, Settings, flatten, make_config
 from capo_jax.steps.description import Describer
 
 DEFAULT_ENCODER = "google-bert/bert-base-uncased"
@@ -55,10 +55,14 @@ class Library:
         self.corpus, self.source = functools.cache(self._corpus), functools.cache(self._source)
         self.encoder, self.codec = functools.cache(self._encoder), functools.cache(self._codec)
 
-    def _corpus(self, source: str, options: ReadOptions, fold: int, folds: int, test: str) -> Corpus:
+    def _corpus(self, source: str, options: ReadOptions, fold: int, folds: int, test: str, order: str) -> Corpus:
         corpus = self.given or load_corpus(source, options)
         corpus = corpus.fold(fold, folds) if folds else corpus
         corpus = tested_on(corpus, test, options) if test else corpus
+        if order == "explanation_first":
+            if not corpus.task.needs_explanation:
+                raise CapoError(f"data.order is explanation_first, but not every label of {corpus.name} is explained.")
+            corpus = dataclasses.replace(corpus, task=dataclasses.replace(corpus.task, explains_first=True))
         return corpus if self.given else corpus.without_leaks()
 
     def _source(self, name: str, revision: str = "") -> Source:
@@ -90,15 +94,22 @@ class Inputs:
 
     def having(self, tuned: Mapping[str, Settings]) -> "Inputs":
         """With other settings for some methods. It shares all that has been found."""
-        other = dataclasses.replace(self, tuned={**self.tuned, **tuned})
-        vars(other).update(vars(self) | {"tuned": other.tuned})
+        return self._with(tuned={**self.tuned, **tuned})
+
+    def seen_by(self, method: str) -> "Inputs":
+        """With the method's tuned settings in `config`."""
+        return self._with(config=self.config_of(method))
+
+    def _with(self, **fields: Any) -> "Inputs":
+        other = dataclasses.replace(self)
+        vars(other).update(vars(self) | fields)
         return other
 
     def config_of(self, method: str) -> ConfigDict:
         if not (own := self.tuned.get(method)):
             return self.config
         if (key := ("config", *own.items())) not in self.remembered:
-            self.remembered[key] = make_config(flatten(self.config) | own)
+            self.remembered[key] = make_config(flatten(self.config) | own, is_stored=True)
         return self.remembered[key]
 
     @property
@@ -164,9 +175,9 @@ class Inputs:
 
     @functools.cached_property
     def contrast_policy(self) -> ContrastPolicy:
-        capo, rule = self.config.capo, registry.find("contrast", self.config.capo.contrast)
-        tolerance = capo.tolerance if capo.contrast == "near" else 0
-        return ContrastPolicy(self.corpus.task, capo.contrast, tolerance, capo.max_contrasts, self.config.seed, rule)
+        capo, rule = self.config.capo, registry.bound("contrast", self.config.capo.contrast, self.config)
+        limits = capo.tolerance if capo.contrast == "near" else 0, capo.max_contrasts
+        return ContrastPolicy(self.corpus.task, capo.contrast, *limits, self.config.seed, rule, capo.contrast_source)
 
     @functools.cached_property
     def model(self) -> Model:
@@ -197,7 +208,7 @@ class Inputs:
     @functools.cached_property
     def _data(self) -> tuple:
         data = self.config.data
-        return data.source, ReadOptions.of(data), data.fold, data.folds, self.config.eval.source
+        return data.source, ReadOptions.of(data), data.fold, data.folds, self.config.eval.source, data.order
 
 
 def by_owner(items: Any) -> dict[str, Items]:
@@ -211,8 +222,8 @@ def once_a_cell(function: Function) -> Function:
 
 
 def once_for_the_data(function: Function) -> Function:
-    """The same, for one that reads no setting which can be tuned."""
-    return _once(function, lambda _: "")
+    """The same, for one that reads none of the package's settings which can be tuned. It may read a user's."""
+    return _once(function, lambda cell: repr([e for own in cell.tuned.values() for e in own.items() if e[0] in ADDED]))
 
 
 def _once(function: Function, version: Callable[[Inputs], str]) -> Function:

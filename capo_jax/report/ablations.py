@@ -24,9 +24,8 @@ def lines(findings: Findings) -> Iterator[tuple[str, dict[str, dict[Any, Rung]]]
     for key in (key for key in keys if key != "model.name"):
         found: dict[str, dict[Any, Rung]] = {}
         for cells, rung in zip(groups, rungs, strict=True):
-            found.setdefault(_title(cells, [other for other in keys if other != key]), {})[cells[0].settings[key]] = (
-                rung
-            )
+            others = _title(cells, [other for other in keys if other != key])
+            found.setdefault(others, {})[cells[0].settings.get(key)] = rung
         if found := {others: own for others, own in found.items() if len(own) > 1}:
             yield key, found
 
@@ -75,4 +74,4 @@ def _rung(findings: Findings, cells: Group) -> Rung:
 
 
 def _title(cells: Group, keys: list[str]) -> str:
-    return " ".join(f"{key}={shown(cells[0].settings[key])}" for key in keys)
+    return " ".join(f"{key}={shown(cells[0].settings.get(key))}" for key in keys)

@@ -94,7 +94,7 @@ class Selector:
             best = tied[0][0].settings
             keys = [key for key in keys if key not in tuned_keys([cells[0].settings for cells in tied])]
             named = ["data.fold", *keys] if best["data.folds"] else keys
-            self.choices.append((model, method, " ".join(f"{key}={shown(best[key])}" for key in named)))
+            self.choices.append((model, method, " ".join(f"{key}={shown(best.get(key))}" for key in named)))
             for key in _on_edge(best, grid, keys):
                 self.warnings.append(
                     f"For {method} on {model}, the best {key} ({best[key]}) lies on the edge of the grid."
@@ -108,9 +108,8 @@ class Selector:
 
 def tuned_keys(settings: Sequence[Settings]) -> list[str]:
     """The keys that differ, other than those that pick what is run or reported."""
-    return [
-        key for key in result_settings(settings[0]) if key not in _NOT_TUNED and len({s[key] for s in settings}) > 1
-    ]
+    keys = result_settings({key: value for own in settings for key, value in own.items()})
+    return [key for key in keys if key not in _NOT_TUNED and len({own.get(key) for own in settings}) > 1]
 
 
 def _by_fold(groups: Sequence[Group]) -> Iterator[list[Group]]:
@@ -121,7 +120,7 @@ def _by_fold(groups: Sequence[Group]) -> Iterator[list[Group]]:
 
 def _on_edge(best: Settings, grid: Sequence[Settings], keys: Sequence[str]) -> Iterator[str]:
     for key in keys:
-        values = [settings[key] for settings in grid]
+        values = [settings[key] for settings in grid if key in settings]
         # Nothing lies beyond a zero.
-        if type(best[key]) in (int, float) and best[key] and best[key] in (min(values), max(values)):
+        if type(best.get(key)) in (int, float) and best[key] and best[key] in (min(values), max(values)):
             yield key

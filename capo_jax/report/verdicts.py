@@ -47,17 +47,28 @@ def verdict(findings: Findings, ladder: Ladder) -> str:
         return f"{place}, the data make no claim: no size has both a method such as capo and one of its controls."
     if findings.split != "test":
         return none_yet(findings, ladder)
-    (method, fairest), main = ran[0], findings.main_metric
-    rows, (first, _) = _signed(findings, ladder, method), gains.primary(findings, ladder)
-    leading = {"nll": first[1]} if first and first[0] == method else {}
+    methods = dict.fromkeys(method for method, _ in ran)
+    said = [_of_method(findings, ladder, [pair for pair in ran if pair[0] == method]) for method in methods]
+    return f"{place}, " + " By the same rules, ".join(said)
+
+
+def _of_method(findings: Findings, ladder: Ladder, pairs: Sequence[tuple[str, str]]) -> str:
+    """`pairs` has one method with each of its controls, the fairest first."""
+    (method, fairest), main = pairs[0], findings.main_metric
+    rows, unmatched = _signed(findings, ladder, method), [own for _, own in pairs if not METHODS[own].matches]
+    leading = {"nll": unmatched[0]} if unmatched else {}
     leading.setdefault(main, fairest)
 
     judged = [
         _judged(rows[(rows.metric == metric) & (rows.control == control)], metric, method, control)
         for metric, control in leading.items()
     ]
-    sentences = [f"{place}, {judged[0]}", *(f"By the paper's own measure, {each}" for each in judged[1:])]
-    sentences += _faults(ladder, [pair for pair in ran if pair[0] == method])
+    sentences = judged[:1]
+    for rival in (name for name in unmatched[1:] if name != "sft"):  # The first has gone on from SFT.
+        if len(own := rows[(rows.metric == "nll") & (rows.control == rival) & rows.counts]):
+            sentences.append(_compared(own, rival, "nll"))
+    sentences += [f"By the paper's own measure, {each}" for each in judged[1:]]
+    sentences += _faults(ladder, pairs)
     sentences += _others(rows[rows.counts], main, fairest)
     if main == "attribution" and any(point.interval().low > 0 for _, point in ladder.points(main, method, HUMAN)):
         sentences.append("Attribution above the human's own, as here, is exaggeration and not better imitation.")
@@ -132,9 +143,7 @@ def _others(rows: pd.DataFrame, main: str, fairest: str) -> Iterator[str]:
     of_main, checks = rows[rows.metric == main], rows[rows.metric.isin(set(_CHECKS) - {main})]
     if METHODS[fairest].matches:
         for other in of_main.control[of_main.control != fairest].unique() if main != "nll" else ():
-            own = of_main[of_main.control == other]
-            change = _direction(own) or ("inconclusive" if own.is_open.any() else "not detectably different")
-            yield f"Compared with {other}, its {_words(main)} is {change}."
+            yield _compared(of_main[of_main.control == other], other, main)
             if not METHODS[other].matches:  # Those after it are less fair still.
                 break
         if changes := _changes(checks[checks.control == fairest]):
@@ -148,6 +157,11 @@ def _others(rows: pd.DataFrame, main: str, fairest: str) -> Iterator[str]:
         parts.append(f"the data are inconclusive on {_listed(unknown)}")
     if parts:
         yield f"Against the best of its controls, {'; '.join(parts)}."
+
+
+def _compared(rows: pd.DataFrame, control: str, metric: str) -> str:
+    change = _direction(rows) or ("inconclusive" if rows.is_open.any() else "not detectably different")
+    return f"Compared with {control}, its {_words(metric)} is {change}."
 
 
 def _counted(signs: pd.Series, up: str, down: str) -> str:

@@ -205,6 +205,8 @@ class Explainer(Decoding):
     def check(self, cell: Inputs) -> None:
         if not any(a.explanation for item in cell.corpus.splits["train"] for a in item.annotations):
             raise CapoError(f"{self.name} needs explanations, and {cell.corpus.name} has none.")
+        if cell.corpus.task.explains_first:
+            raise CapoError(f"{self.name} explains a label that it is given, so data.order must be label_first.")
         check_encoding(cell)
 
     @once_a_cell

@@ -3,11 +3,12 @@
 import ast
 import dataclasses
 import importlib.resources
+import math
 import pathlib
 import runpy
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict, FieldReference
 
@@ -29,6 +30,7 @@ DEFAULTS: Settings = {
     "data.per_annotator": 0,
     "data.folds": 0,
     "data.fold": 0,
+    "data.order": "label_first",
     "data.max_prompt_tokens": 320,
     "data.max_response_tokens": 96,
     **{f"data.{key}": default for key, default in vars(ReadOptions()).items()},
@@ -49,10 +51,16 @@ DEFAULTS: Settings = {
     "capo.loss": "pairwise",
     "capo.beta": 0.1,
     "capo.nll_weight": 1.0,
+    "capo.reference": "sft",
     "capo.contrast": "any",
+    "capo.contrast_source": "people",
+    "capo.samples": 4,
     "capo.tolerance": 1,
     "capo.max_contrasts": 8,
     "capo.max_cost": 0.0,
+    "capo_nce.nll_weight": 30.0,
+    "simpo.margin": 0.5,
+    "token_dpo.decay": 0.98,
     "sft_continued.learning_rate": 0.0,
     "tune.keys": (),
     "tune.metric": "nll",
@@ -84,6 +92,9 @@ DEFAULTS: Settings = {
     "edo.l2": 0.01,
     "edo.balanced": True,
     "edo.calibration": "cross_entropy",
+    "optimizer.name": "adamw",
+    "optimizer.b1": 0.9,
+    "optimizer.b2": 0.999,
     "optimizer.schedule": "linear",
     "optimizer.warmup": 0.05,
     "optimizer.clip_norm": 1.0,
@@ -122,7 +133,7 @@ DEFAULTS: Settings = {
 }
 
 # Keys that say how a result is reached, and never what it is.
-_EXECUTION = (
+EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
     *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
 )
@@ -131,14 +142,28 @@ _NUMBER_LISTS = ("eval.temperatures",)
 _SWITCHES = ("model.chat_template",)  # Each is True, False or "auto".
 
 
+class Key(NamedTuple):
+    """One that a user's file has added."""
+
+    default: Any
+    choices: Collection[Any] = ()
+    at_least: float = -math.inf
+    at_most: float = math.inf
+
+
+ADDED: dict[str, Key] = {}
+
+
 def default_config() -> ConfigDict:
     """A locked config with every key at its default. Config files start from this."""
-    return make_config({})
+    return make_config({key: own.default for key, own in ADDED.items()})
 
 
-def make_config(settings: Mapping[str, Any]) -> ConfigDict:
+def make_config(settings: Mapping[str, Any], is_stored: bool = False) -> ConfigDict:
+    """Stored settings keep the keys that a user's file added, whether or not that file has been run."""
     config = ConfigDict()
-    for key, value in (DEFAULTS | {key: _typed(key, value) for key, value in settings.items()}).items():
+    typed = {key: own if is_stored and key not in DEFAULTS else _typed(key, own) for key, own in settings.items()}
+    for key, value in (DEFAULTS | typed).items():
         section, _, name = key.rpartition(".")
         if section and section not in config:
             config[section] = ConfigDict()
@@ -159,7 +184,7 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Setting
 
 def result_settings(settings: Settings) -> Settings:
     also = ("train.eval_every",) if settings.get("train.keep") == "best" else ()  # The best is one of those measured.
-    return {key: value for key, value in settings.items() if key in also or not key.startswith(_EXECUTION)}
+    return {key: value for key, value in settings.items() if key in also or not key.startswith(EXECUTION)}
 
 
 def shown(value: Any) -> str:
@@ -189,9 +214,9 @@ def parse_override(key: str, text: str) -> Any:
 
 
 def _default(key: str) -> Any:
-    if key not in DEFAULTS:
-        raise unknown("config key", key, DEFAULTS)
-    return DEFAULTS[key]
+    if key not in DEFAULTS and key not in ADDED:
+        raise unknown("config key", key, [*DEFAULTS, *ADDED])
+    return DEFAULTS[key] if key in DEFAULTS else ADDED[key].default
 
 
 def _typed(key: str, value: Any) -> Any:
@@ -245,7 +270,8 @@ def read_config_file(name: str) -> ConfigFile:
     try:
         module = runpy.run_path(str(path))
         get_config: Callable[[], ConfigDict] = module.get("get_config") or _missing
-        settings = flatten(make_config(flatten(get_config())))
+        own = flatten(get_config())
+        settings = flatten(make_config(flatten(default_config()) | own))
         cells = [{k: _typed(k, v) for k, v in cell.items()} for cell in module.get("get_sweep", lambda: [{}])()]
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -9,19 +10,22 @@ from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
 from capo_jax.evaluation.metrics.soft_labels import DISTANCES
 from capo_jax.settings import registry
-from capo_jax.settings.config import DEFAULTS, flatten
+from capo_jax.settings.config import ADDED, DEFAULTS, Key, flatten
 from capo_jax.training.step import SCHEDULES
 
 # The keys that can be tuned, each with the factor between two neighbouring candidates.
-TUNABLE = {
+_TUNABLE = {
     **{f"{name}.learning_rate": 10**0.5 for name in ("sft", "sft_continued", "capo", "adapt")},
     **dict.fromkeys(("capo.beta", "capo.nll_weight", "optimizer.weight_decay", "optimizer.clip_norm"), 10**0.5),
-    **dict.fromkeys(("sft.epochs", "capo.epochs"), 2.0),
+    "capo_nce.nll_weight": 10**0.5,
+    **dict.fromkeys(("sft.epochs", "capo.epochs", "simpo.margin"), 2.0),
 }
 _CHOICES: dict[str, Collection[str]] = {
     "model.dtype": ("auto", "float32", "bfloat16"),
     "sft.init": ("base", "pooled"),
-    "tune.keys": TUNABLE,
+    "data.order": ("label_first", "explanation_first"),
+    "capo.reference": ("sft", "pooled", "none"),
+    "capo.contrast_source": ("people", "samples", "both"),
     "train.keep": ("last", "best"),
     "few_shot.selection": ("random", "nearest"),
     "soft_bce.shares": ("votes", "intensity"),
@@ -45,15 +49,24 @@ _MAY_BE_ZERO = {
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
     *("hardware.cpus", "hardware.memory_gib", "data.min_annotations", "data.per_annotator"),
     *("adapt.annotations", "adapt.learning_rate", "fairness.weight", "capo.max_cost", "eval.samples"),
+    *("capo_nce.nll_weight", "simpo.margin", "optimizer.b1", "optimizer.b2"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),
 }
 _AT_LEAST = {"encoder.max_tokens": 3}  # Two are the encoder's own.
-_AT_MOST = {"data.train_fraction": 1, "optimizer.warmup": 1, "edo.members": 10, "seed": 2**31 - 1}
+_AT_MOST: dict[str, float] = {"data.train_fraction": 1, "optimizer.warmup": 1, "edo.members": 10, "seed": 2**31 - 1}
+_AT_MOST |= {"token_dpo.decay": 1, "optimizer.b1": 0.999999, "optimizer.b2": 0.999999}
+
+
+def tunable() -> dict[str, float]:
+    return _TUNABLE | {key: 10**0.5 for key, own in ADDED.items() if type(own.default) is float}
 
 
 def validate(config: ConfigDict, methods: Collection[str]) -> None:
-    choices = _CHOICES | registry.choices() | {"methods": methods}
+    choices = _CHOICES | registry.choices() | {"methods": methods, "tune.keys": tunable()}
     for key, value in flatten(config).items():
+        if key in ADDED:
+            _check_added(key, value, ADDED[key])
+            continue
         if key in choices:
             _check_choice(key, value, choices[key])
         for number in (each for each in (value if isinstance(value, tuple) else [value]) if type(each) in (int, float)):
@@ -73,6 +86,8 @@ def validate(config: ConfigDict, methods: Collection[str]) -> None:
         raise CapoError("eval.temperatures needs text, so eval.samples must be above 0.")
     if config.fairness.weight and not config.fairness.swaps:
         raise CapoError("fairness.weight is set, so fairness.swaps must name a file of terms to swap.")
+    if config.fairness.weight and config.data.order != "label_first":
+        raise CapoError("fairness.weight acts on a label that follows the prompt, so data.order must be label_first.")
     if config.adapt.annotations and not config.data.annotators:
         raise CapoError("adapt.annotations is set, so data.annotators must name the newcomers.")
 
@@ -98,6 +113,13 @@ def _check_choice(key: str, value: str | tuple[str, ...], choices: Collection[st
     for choice in value if isinstance(value, tuple) else [value]:
         if choice not in choices:
             raise unknown(f"value of {key}", choice, choices)
+
+
+def _check_added(key: str, value: Any, own: Key) -> None:
+    if own.choices and value not in own.choices:
+        raise unknown(f"value of {key}", str(value), list(map(str, own.choices)))
+    if type(value) in (int, float) and not (math.isfinite(value) and own.at_least <= value <= own.at_most):
+        raise CapoError(f"{key} must be a finite number from {own.at_least} to {own.at_most}, not {value}.")
 
 
 def _check_number(key: str, value: float) -> None:

@@ -92,10 +92,14 @@ class Store:
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """All that a group of steps is given: the finished steps, and how to use the machine."""
+    """All that a group of steps is given: the finished steps, and how to use the machine.
+
+    In one that `is_dry`, steps are only counted or timed, and none has finished.
+    """
 
     store: Store
     execution: Execution
+    is_dry: bool = False
     _kept: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -20,7 +20,7 @@ from capo_jax.console import log
 from capo_jax.errors import Damaged, RunError
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts, meshes
-from capo_jax.training.step import State, fresh_state
+from capo_jax.training.step import State
 
 _KEPT = 2  # The newest, and one to fall back on.
 _LIGHT_FILE = "adapter.safetensors"
@@ -96,12 +96,9 @@ class Checkpoints:
         for path in map(epath.Path, hosts.on_leader(lambda: list(map(str, self._saved())))):
             try:
                 if _step(path) == last:
-                    state = fresh_state(read(path, {"weights": shapes.weights})["weights"])
-                    return state._replace(
-                        optimizer=state.optimizer._replace(
-                            count=meshes.put_replicated(np.array([last], np.int32), mesh)
-                        )
-                    )
+                    unused = jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), shapes.optimizer)
+                    count = meshes.put_replicated(np.array([last], np.int32), mesh)
+                    return State(read(path, {"weights": shapes.weights})["weights"], unused._replace(count=count))
                 parts = read(path, _parts(shapes))
             except Damaged:
                 log.warning("The checkpoint %s is damaged. Falling back to the one before it, or to the start.", path)
@@ -163,14 +160,19 @@ def _is_light(path: epath.Path) -> bool:
 
 
 def _write_light(folder: epath.Path, tree: Tree) -> None:
-    arrays = {jax.tree_util.keystr(key): np.ascontiguousarray(w) for key, w in jax.tree.leaves_with_path(tree)}
+    arrays = {jax.tree_util.keystr(key): _as_stored(w) for key, w in jax.tree.leaves_with_path(tree)}
     about = {"format_version": np.array(storage.FORMAT_VERSION), "checksum": np.array(_checksum(tree))}
     storage.write_bytes(folder / _LIGHT_FILE, safetensors.numpy.save(arrays | about))
 
 
+def _as_stored(array: jax.Array) -> np.ndarray:
+    """The NumPy reader of safetensors has no bfloat16."""
+    return np.ascontiguousarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+
+
 def _read_light(path: epath.Path, name: str, shapes: Tree) -> Tree:
     def array(key: tuple, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        whole = stored[jax.tree_util.keystr(key)].reshape(shape.shape)
+        whole = stored[jax.tree_util.keystr(key)].reshape(shape.shape).astype(shape.dtype)
         return jax.make_array_from_callback(shape.shape, shape.sharding, whole.__getitem__)
 
     try:
@@ -206,7 +208,8 @@ def _parts(state: State) -> dict[str, Tree]:
 @jax.jit
 def _checksum(tree: Tree) -> jax.Array:
     """A wrapping sum of the bits, which is exact in any order, and so on any mesh."""
-    sums = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(tree)]
+    words = (leaf if leaf.dtype.itemsize == 4 else leaf.astype(jnp.float32) for leaf in jax.tree.leaves(tree))
+    sums = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in words]
     return jnp.stack(sums).sum()
 
 

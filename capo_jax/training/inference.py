@@ -20,9 +20,8 @@ from capo_jax.models.adapters import Policy, cue, stack
 from capo_jax.models.axes import Tree, constrain
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import bucket, check_bounds
-from capo_jax.training import generation, meshes, placement
+from capo_jax.training import generation, meshes, placement, scoring
 from capo_jax.training.generation import Continuation, Decoder, DecodeRequest
-from capo_jax.training.scoring import response_logprobs
 
 T = TypeVar("T")
 
@@ -112,15 +111,15 @@ class Runner:
 
 
 def score_together(
-    requests: Sequence[tuple[Runner, Sequence[ResponseGroup]]], title: str | None = None
-) -> list[list[list[float]]]:
-    """What each runner's `score` gives for its groups."""
+    requests: Sequence[tuple[Runner, Sequence[ResponseGroup]]], title: str | None = None, tokens: int = 0
+) -> list[list[list[Any]]]:
+    """What each runner's `score` gives for its groups. With `tokens`, a response has a list of that length instead."""
     scores = [[[0.0] * len(group.responses) for group in groups] for _, groups in requests]
     wanted = {i: runner.batch_key for i, (runner, groups) in enumerate(requests) if any(g.responses for g in groups)}
     chunks = [own for alike in _by_value(wanted) for own in _chunks(alike, requests[alike[0]][0].scoring_capacity)]
     with progress_bar(title if len(chunks) > 1 else None, len(chunks)) as advance:
         for indices in chunks:
-            for member, group, first, values in _score([requests[index] for index in indices], title):
+            for member, group, first, values in _score([requests[index] for index in indices], title, tokens):
                 scores[indices[member]][group][first : first + len(values)] = values
             advance()
     return scores
@@ -148,22 +147,30 @@ def generate_together(
     return [[outputs[prompt.id] for prompt in own] for own in prompts]
 
 
-@functools.partial(jax.jit, static_argnames=("policy", "parts"))
+@functools.partial(jax.jit, static_argnames=("policy", "parts", "tokens"))
 @true_float32()
 def score_rows(
-    policy: Policy, base: Tree, adapters: Sequence[Tree], rows: Rows, adapter_B: Any, temperature_B: Any, parts: int
+    policy: Policy,
+    base: Tree,
+    adapters: Sequence[Tree],
+    rows: Rows,
+    adapter_B: Any,
+    temperature_B: Any,
+    parts: int,
+    tokens: int = 0,
 ) -> jax.Array:
-    """Log-probabilities [B, R], part after part, as `parts` run one after another. An empty part is skipped."""
-    stacked = stack(adapters)
+    """Log-probabilities [B, R], or [B, R, `tokens`], of `parts` that run one after another. An empty one is skipped."""
+    stacked, last = stack(adapters), (tokens,) * bool(tokens)
 
     def score(rows: Rows, adapter_B: jax.Array, temperature_B: jax.Array) -> jax.Array:
-        return response_logprobs(policy, policy.variables(base, stacked, adapter_B), rows, temperature_B)
+        logprobs_BS = scoring.scored_logprobs(policy, policy.variables(base, stacked, adapter_B), rows, temperature_B)
+        return scoring.by_token(logprobs_BS, rows, tokens) if tokens else scoring.summed(logprobs_BS, rows)
 
     def of_part(part: tuple) -> jax.Array:
-        return jax.lax.cond(part[0].lengths.any(), lambda: score(*part), lambda: jnp.zeros_like(part[0].reference))
+        return jax.lax.cond(part[0].lengths.any(), lambda: score(*part), lambda: jnp.zeros(part[0].last.shape + last))
 
     logprobs_PbR = jax.lax.map(of_part, meshes.microbatches((rows, adapter_B, temperature_B), parts))
-    return constrain(logprobs_PbR.reshape(rows.lengths.shape), None, None)
+    return constrain(logprobs_PbR.reshape(rows.lengths.shape + last), None, None)
 
 
 class _Piece(NamedTuple):
@@ -175,7 +182,7 @@ class _Piece(NamedTuple):
 
 
 def _score(
-    requests: Sequence[tuple[Runner, Sequence[ResponseGroup]]], title: str | None
+    requests: Sequence[tuple[Runner, Sequence[ResponseGroup]]], title: str | None, tokens: int
 ) -> Iterator[tuple[int, int, int, list[float]]]:
     """(request, group, first response, log-probabilities). A batch is read only once the next is under way."""
     runner, mesh = requests[0][0], requests[0][0].mesh
@@ -194,7 +201,8 @@ def _score(
             np.array([requests[member][0].temperature for member, _ in local], np.float32),
         )
         with jax.set_mesh(mesh):
-            return score_rows(runner.policy, runner.base, adapters, *meshes.put_batch(arrays, size, mesh), parts)
+            placed = meshes.put_batch(arrays, size, mesh)
+            return score_rows(runner.policy, runner.base, adapters, *placed, parts, tokens)
 
     started = ((batch, start(batch)) for batch in _watched(_chunks(rows, size), runner, title))
     for (batch, logprobs_BR), _ in itertools.pairwise(itertools.chain(started, [([], jnp.nan)])):

@@ -20,6 +20,7 @@ from capo_jax.models import adapters, axes
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts, meshes
 from capo_jax.training.checkpoints import Checkpoints
+from capo_jax.training.optimizers import Rule
 from capo_jax.training.step import (
     SCHEDULES,
     Metrics,
@@ -47,7 +48,7 @@ class Hyperparameters(NamedTuple):
     learning_rate: float
     warmup: float = 0.0
     schedule: str = "linear"
-    numbers: Mapping[str, float] | None = None
+    numbers: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Trainer:
     def start(self, parts: list[State | Tree]) -> State:
         """From each adapter's saved state, or its first weights. A whole model is donated, to spare a copy."""
         is_whole = len(parts) == 1 and not getattr(self.recipe.policy, "rank", 0)
-        return _reshape(_join, self.recipe.policy, len(parts), self.mesh, donate=is_whole)(parts)
+        return _reshape(_join, self.recipe.policy, self.recipe.optimizer, len(parts), self.mesh, donate=is_whole)(parts)
 
     def _without(self, ended: Collection[int], adapters: int, rows: AnyRows) -> AnyRows:
         """Takes the targets from those that have ended early, so that a CPU skips their rows."""
@@ -171,7 +172,7 @@ class Trainer:
         return cast(Any, rows)._replace(is_target=rows.is_target & is_live_B[:, None])
 
     def _resume(self, run: AdapterRun) -> State | Tree:
-        shapes = state_shapes(self.recipe.policy, 1, self.mesh)
+        shapes = state_shapes(self.recipe.policy, 1, self.mesh, self.recipe.optimizer)
         return run.checkpoints.restore(shapes, run.stream.steps) or run.initial()
 
     def _attend_to(
@@ -202,7 +203,8 @@ class Trainer:
 
     def _own(self, state: State, index: int) -> State:
         alone = len(state.optimizer.count) == 1  # A whole model's state is too large to copy.
-        return state if alone else _reshape(_select, self.recipe.policy, 1, self.mesh)(state, index)
+        select = _reshape(_select, self.recipe.policy, self.recipe.optimizer, 1, self.mesh)
+        return state if alone else select(state, index)
 
     def _save(self, run: AdapterRun, step: int, state: State) -> None:
         run.before_save()
@@ -252,16 +254,18 @@ def _diverged(run: AdapterRun, step: int, what: str) -> Diverged:
     )
 
 
-def _join(parts: list[State | Tree]) -> State:
-    return adapters.stack([part if isinstance(part, State) else fresh_state(part) for part in parts])
+def _join(optimizer: Rule, parts: list[State | Tree]) -> State:
+    return adapters.stack([part if isinstance(part, State) else fresh_state(part, optimizer) for part in parts])
 
 
-def _select(state: State, index: jax.Array) -> State:
+def _select(_: Rule, state: State, index: jax.Array) -> State:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index, 1), state)
 
 
 @functools.cache
-def _reshape(function: Callable, policy: Trainable, count: int, mesh: Mesh, donate: bool = False) -> Callable:
+def _reshape(
+    function: Callable, policy: Trainable, optimizer: Rule, count: int, mesh: Mesh, donate: bool = False
+) -> Callable:
     """`function`, compiled to give the state of `count` adapters in its shardings."""
-    shardings = axes.shardings(state_shapes(policy, count, mesh))
-    return jax.jit(function, out_shardings=shardings, donate_argnums=(0,) if donate else ())
+    shardings = axes.shardings(state_shapes(policy, count, mesh, optimizer))
+    return jax.jit(functools.partial(function, optimizer), out_shardings=shardings, donate_argnums=(0,) * donate)

@@ -1,6 +1,6 @@
 """The preference losses: one number for each target, from it and its contrasts. docs/method.md gives the formulas.
 
-Shapes: B rows, R response slots, C contrasts.
+Shapes: B rows, R response slots, C contrasts, T tokens of a response.
 """
 
 import jax
@@ -23,4 +23,21 @@ def ipo(target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: fl
     return mean_over_contrasts(jnp.square(gap_BRC - 1 / (2 * beta)), valid_BRC)
 
 
-LOSSES: dict[str, PreferenceLoss] = {"pairwise": pairwise, "softmax": softmax, "ipo": ipo}
+def simpo(
+    target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: float, *, margin: float = 0.5
+) -> jax.Array:
+    gap_BRC = target.logprob / target.length - contrast.logprob / contrast.length
+    return mean_over_contrasts(-jax.nn.log_sigmoid(beta * gap_BRC - margin), valid_BRC)
+
+
+def token_dpo(
+    target: Comparison, contrast: Comparison, valid_BRC: jax.Array, beta: float, *, decay: float = 0.98
+) -> jax.Array:
+    def reward(side: Comparison) -> jax.Array:
+        weights_T = decay ** jnp.arange(side.token_logprobs.shape[-1])
+        return (weights_T * (side.token_logprobs - side.token_reference)).sum(axis=-1)
+
+    return mean_over_contrasts(-jax.nn.log_sigmoid(beta * (reward(target) - reward(contrast))), valid_BRC)
+
+
+LOSSES: dict[str, PreferenceLoss] = {loss.__name__: loss for loss in (pairwise, softmax, ipo, simpo, token_dpo)}

@@ -20,8 +20,9 @@ from capo_jax.data.packing import AnyRows
 from capo_jax.models import axes
 from capo_jax.models.axes import Tree
 from capo_jax.models.layers import true_float32
-from capo_jax.training import meshes
+from capo_jax.training import meshes, optimizers
 from capo_jax.training.objectives import PAIR_METRICS
+from capo_jax.training.optimizers import ADAM, OptimizerState, Rule
 
 Metrics = dict[str, jax.Array]
 
@@ -34,6 +35,8 @@ class Trainable(Protocol):
 
     def rates(self, path: tuple[str, ...], ndim: int) -> tuple[float, float]:
         """One weight's shares of the learning rate and of the weight decay."""
+
+    def __hash__(self) -> int: ...
 
 
 Trained = TypeVar("Trained", bound=Trainable)
@@ -51,7 +54,7 @@ class Loss(Protocol):
         A count of "length" comes back in the field of that name, as its mean over the adapter's targets.
         """
 
-    def split(self) -> tuple["Loss", dict[str, float]]:
+    def split(self) -> tuple["Loss", dict[str, Any]]:
         """The part that is compiled, and the fields that the program takes as inputs."""
 
     def __hash__(self) -> int: ...
@@ -61,10 +64,10 @@ class Loss(Protocol):
 
 
 class State(NamedTuple):
-    """Float32, with the adapter axis first in every array."""
+    """The adapter axis is first in every array, and the weights are float32."""
 
     weights: Tree
-    optimizer: optax.ScaleByAdamState  # Its count is the adapter's step.
+    optimizer: OptimizerState
 
 
 # The share of the peak learning rate, from the share of the steps after warm-up that remain.
@@ -100,6 +103,7 @@ class Recipe(Generic[Trained]):
     microbatches: int = 1
     clip_norm: float = 1.0
     weight_decay: float = 0.0
+    optimizer: Rule = ADAM
 
     def batch_rows(self, adapters: int, mesh: Mesh) -> int:
         """Rows in the global batch, after empty ones are added to fill all devices and microbatches."""
@@ -107,16 +111,14 @@ class Recipe(Generic[Trained]):
         return math.ceil(adapters * self.rows_per_adapter / multiple) * multiple
 
 
-_ADAM = optax.scale_by_adam()
+def fresh_state(weights: Tree, optimizer: Rule = ADAM) -> State:
+    return State(weights, jax.vmap(functools.partial(optimizers.initial, optimizer))(weights))
 
 
-def fresh_state(weights: Tree) -> State:
-    return State(weights, jax.vmap(_ADAM.init)(weights))
-
-
-def state_shapes(policy: Trainable, adapters: int, mesh: Mesh) -> State:
+@functools.cache
+def state_shapes(policy: Trainable, adapters: int, mesh: Mesh, optimizer: Rule = ADAM) -> State:
     weights = axes.place(policy.declare(adapters), jnp.float32, mesh)
-    return State(weights, optax.ScaleByAdamState(axes.placed((adapters,), jnp.int32, (None,), mesh), weights, weights))
+    return State(weights, optimizers.state_shapes(optimizer, weights, mesh))
 
 
 def gradients(
@@ -179,17 +181,17 @@ def _accumulate(function: Callable, parts: int, is_by_row: bool, weights: Tree, 
 
 
 def update(recipe: Recipe, state: State, grads: Tree, schedule: Schedule) -> tuple[State, Metrics]:
-    """One adapter's AdamW update. After its last step, its state stays as it is."""
+    """One adapter's update, with clipping and AdamW's weight decay. After its last step, its state stays as it is."""
     step, norm = state.optimizer.count, optax.tree.norm(grads)
     learning_rate = schedule.learning_rate(step)
     clipped = optax.tree.scale(jnp.minimum(1.0, recipe.clip_norm / norm), grads)
-    directions, optimizer = _ADAM.update(clipped, state.optimizer)
+    changes, optimizer = optimizers.updates(recipe.optimizer, learning_rate, clipped, state.optimizer, state.weights)
 
-    def move(path: tuple, weight: jax.Array, direction: jax.Array) -> jax.Array:
+    def move(path: tuple, weight: jax.Array, change: jax.Array) -> jax.Array:
         pace, decay = recipe.policy.rates(tuple(part.key for part in path), weight.ndim)
-        return weight - pace * learning_rate * (direction + recipe.weight_decay * decay * weight)
+        return weight + pace * (change - learning_rate * recipe.weight_decay * decay * weight)
 
-    moved = State(jax.tree.map_with_path(move, state.weights, directions), optimizer)
+    moved = State(jax.tree.map_with_path(move, state.weights, changes), optimizer)
     state = optax.tree.where(step < schedule.steps, moved, state)
     return state, {"grad_norm": norm, "learning_rate": learning_rate}
 
@@ -211,5 +213,5 @@ def _make_step(recipe: Recipe, adapters: int, mesh: Mesh) -> jax.stages.Wrapped:
         state, update_metrics = jax.vmap(functools.partial(update, recipe))(state, grads, schedule)
         return state, metrics | update_metrics
 
-    state_shardings = axes.shardings(state_shapes(recipe.policy, adapters, mesh))
+    state_shardings = axes.shardings(state_shapes(recipe.policy, adapters, mesh, recipe.optimizer))
     return jax.jit(train_step, donate_argnames="state", out_shardings=(state_shardings, axes.replicated(mesh)))

@@ -35,7 +35,7 @@ BASE = "base"
 
 _READING = tuple(f"data.{key}" for key in vars(ReadOptions()) if key not in ("instruction", "template", "labels"))
 _OF_ONE_FILE = ("data.encoding", "data.metadata")
-_OF_THE_MODEL = ("seed", "model.", "lora.", "data.max_prompt_tokens", "data.max_response_tokens")
+_OF_THE_MODEL = ("seed", "model.", "lora.", "data.order", "data.max_prompt_tokens", "data.max_response_tokens")
 _INHERITED = (
     *("adapt.learning_rate", "sft.learning_rate", "optimizer.", "batch.", "fairness.", "wandb."),
     *("eval.samples", "eval.rows_per_device", "eval.prompts_per_device"),

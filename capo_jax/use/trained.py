@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-import scipy.special
 from etils import epath
 
 from capo_jax import seeds
@@ -21,7 +20,8 @@ from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.predictions import Output
 from capo_jax.methods.adapter_runs import read_weights
 from capo_jax.methods.backbone import Backbone, codec_options, make_codec, make_tokenizer
-from capo_jax.methods.decoder.decoding import generate_outputs, label_lines
+from capo_jax.methods.decoder.decoding import generate_outputs
+from capo_jax.methods.decoder.label_choice import label_probabilities
 from capo_jax.methods.inputs import Inputs
 from capo_jax.models.adapters import blend, for_annotators
 from capo_jax.models.axes import Tree
@@ -45,7 +45,7 @@ class TrainedCell:
         model = self.record["model"]
         # The mesh and dtype are chosen for the devices at hand, which need not be those that trained.
         settings = {key: value for key, value in self.record["settings"].items() if not key.startswith("mesh.")}
-        self.config = make_config(settings)
+        self.config = make_config(settings, is_stored=True)
         commit = model.get("commit", "")  # A branch may have moved since.
         source = Source(model["name"], model["preset"], commit, stored_config=model.get("config"))
         self.backbone = Backbone.of(self.config, source, devices)
@@ -86,7 +86,9 @@ class TrainedCell:
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
         fixed = {"fairness.swaps": "", "fairness.weight": 0.0}  # Nothing that is read from here has that term.
-        inputs = Inputs(make_config(flatten(self.config) | found | fixed), tuned=self.record.get("tuned", {}))
+        inputs = Inputs(
+            make_config(flatten(self.config) | found | fixed, is_stored=True), tuned=self.record.get("tuned", {})
+        )
         splits = ("train",) if migration.is_old(self.record["fingerprints"]) else self.record["data"]  # It kept leaks.
         if any(inputs.corpus.digests[split] != self.record["data"][split] for split in splits):
             raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
@@ -186,8 +188,8 @@ class TrainedCell:
         self, items: Sequence[Mapping[str, str]], runner: Runner, title: str | None = None
     ) -> np.ndarray:
         """[items, labels]"""
-        groups = [label_lines(self.codec, self.codec.prompt(inputs).ids + runner.cue) for inputs in items]
-        return scipy.special.softmax(np.reshape(runner.score(groups, title), (-1, len(self.task.labels))), axis=1)
+        prompts = [self.codec.prompt(inputs).ids + runner.cue for inputs in items]
+        return label_probabilities([(runner, prompts)], self.codec, title)[0]
 
 
 def parse_blend(text: str, known: Collection[str]) -> dict[str, float]:

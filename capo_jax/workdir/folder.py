@@ -15,6 +15,7 @@ from capo_jax import storage
 from capo_jax.console import listed, warn_once
 from capo_jax.data import given
 from capo_jax.errors import CapoError, Damaged, RunError
+from capo_jax.settings import registry
 from capo_jax.settings.config import DEFAULTS, Settings, flatten, make_config, result_settings
 from capo_jax.steps.leases import Lease
 from capo_jax.storage import Record
@@ -74,8 +75,9 @@ class Workdir:
     def having(self, cells: Iterable[Cell]) -> Self:
         """With `cells` in the place of its own."""
         own = list(cells)
-        varied = [key for key in result_settings(DEFAULTS) if len({cell.settings[key] for cell in own}) > 1]
-        placed = (dataclasses.replace(c, root=self.root, varied={key: c.settings[key] for key in varied}) for c in own)
+        keys = result_settings(DEFAULTS | {key: None for cell in own for key in cell.settings})
+        varied = [key for key in keys if len({cell.settings.get(key) for cell in own}) > 1]
+        placed = (dataclasses.replace(c, root=self.root, varied={k: c.settings.get(k) for k in varied}) for c in own)
         return dataclasses.replace(self, cells=tuple(placed))
 
     def refreshed(self) -> Self:
@@ -107,6 +109,7 @@ class Workdir:
     def finished(self, number: int | None) -> tuple[Cell, Record]:
         cell = self.cell(number)
         if record := cell.record():
+            registry.recall(record.get("receipt", {}))
             return cell, record
         if cell.is_finished:
             raise CapoError(
@@ -263,4 +266,4 @@ def _listed_cell(root: epath.Path, entry: Record) -> Cell:
 @functools.cache
 def _resolved(settings: str) -> Settings:
     """A sweep reads the list again for each of its cells."""
-    return flatten(make_config(json.loads(settings)))
+    return flatten(make_config(json.loads(settings), is_stored=True))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.metrics.table import METRICS
+from capo_jax.settings import registry
 from capo_jax.settings.config import result_settings
 from capo_jax.storage import Record
 from capo_jax.workdir import versions, views
@@ -48,6 +49,8 @@ class Results:
     @classmethod
     def of(cls, view: views.View) -> Self:
         own = view.tables
+        for receipt in view.receipts:
+            registry.recall(receipt)
         return cls(
             view.workdir,
             own[views.TOTALS],

@@ -1,4 +1,4 @@
-"""The three preference losses."""
+"""The preference losses. SimPO's reward is per token, so its beta is larger."""
 
 from ml_collections import ConfigDict
 
@@ -10,4 +10,4 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    return axis("capo.loss", ["pairwise", "softmax", "ipo"])
+    return [*axis("capo.loss", ["pairwise", "softmax", "ipo", "token_dpo"]), {"capo.loss": "simpo", "capo.beta": 2.0}]

@@ -127,7 +127,7 @@ def test_where_everyone_labels_everything_each_meets_a_circle(tmp_path):
     assert [[a[1:] for a in c.annotations] for c in crowds.circles(shuffled)] == [
         [a[1:] for a in c.annotations] for c in circles
     ]
-    groups = METHODS["capo"].step(setup, "P0007").reference.response_groups()
+    groups = METHODS["capo"].step(setup, "P0007").reference.response_groups(None)
     assert [len(group.responses) for group in groups.values()] == [25] * 8
     for example in METHODS["capo"].examples(setup, "P0007").make()[0]:
         assert example.group.responses == tuple(groups[example.item.id].responses[i] for i in example.annotations)

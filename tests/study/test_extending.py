@@ -1,5 +1,6 @@
 """The examples of docs/extending.md, and the Python API, as a researcher uses them."""
 
+import collections
 import json
 import pathlib
 import re
@@ -14,20 +15,22 @@ import pytest
 import capo_jax
 from capo_jax import CapoError, cli, storage
 from capo_jax.data.builders import load_corpus
-from capo_jax.data.packing import ResponseGroup
 from capo_jax.methods import backbone
-from capo_jax.methods.table import METHODS
-from capo_jax.models import sources
 from capo_jax.settings import registry
+from capo_jax.settings.config import ADDED
 from tests import support
 from tests.study.test_launching import TPU, gcloud
 
 PAGE = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
-FUNCTIONS, METHOD, FAMILY = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+EXAMPLES = dict(
+    zip(("hinge", "clipped", "lion", "method", "metric"), re.findall(r"```python\n(.*?)```", PAGE, re.S), strict=True)
+)
+FUNCTIONS = (pathlib.Path(__file__).parent / "extensions/hinge.py").read_text()
 
 
 def forget():
-    registry._registered.clear()
+    for table in registry._registered, registry.RECALLED, ADDED:
+        table.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -121,10 +124,10 @@ def test_a_registered_contrast_chooses_the_pairs(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"loss", "hinge"', '"los", "hinge"', "line 9: Unknown kind of function 'los'"),
+        ('"loss", "hinge"', '"los", "hinge"', "line 10: Unknown kind of function 'los'"),
         ('"metric", "length_gap"', '"metric", "nll"', "A metric cannot be called 'nll'"),
         ("longer(target, other)", "longer(target)", "must take (target, other)"),
-        ("other.explanation", "other.text", "mine.py, line 17: the contrast longer failed. AttributeError"),
+        ("other.explanation", "other.text", "mine.py, line 18: the contrast longer failed. AttributeError"),
         ('("length_gap",)', '("length",)', "Did you mean 'length_gap'?"),
     ],
 )
@@ -135,7 +138,8 @@ def test_a_mistake_in_a_function_gets_one_message(old, new, message, tmp_path, c
 
 @pytest.mark.parametrize("launcher", ["slurm", "wandb", "tpu"])
 def test_launchers_carry_the_functions_to_their_workers(launcher, tmp_path, monkeypatch):
-    path = write(tmp_path, FUNCTIONS)
+    method = EXAMPLES["method"].replace("settings = {", 'settings = {"capo.loss": "hinge", ')
+    path = write(tmp_path, FUNCTIONS.partition("def get_config")[0] + method)
     expected = set(support.experiment(capo_jax.load_config(path)).steps)
     if launcher == "tpu":
         monkeypatch.setenv("PATH", gcloud(tmp_path, [0])["PATH"])
@@ -158,8 +162,7 @@ def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_m
 
     from third_party import transformers_reference as reference
 
-    entry = runpy.run_path(write(tmp_path, METHOD))["ENTRY"]
-    monkeypatch.setitem(METHODS.known, entry.name, entry)
+    entry = runpy.run_path(write(tmp_path, EXAMPLES["method"]))["method"]
     shutil.copytree(finished_run[0] / "stages", tmp_path / "w/stages")
     small = support.SMALL | {"data.annotators": ["Ann1", "Ann2"], "model.name": str(tiny_model("llama"))}
     cells = capo_jax.axis("methods", [("sft", "capo"), ("sft", entry.name)])
@@ -172,7 +175,9 @@ def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_m
     assert set(run.results.cell) == {1} and set(run.comparisons.baseline) == {"sft", "human"}
     disputed = sum(len({a.label for a in item.annotations}) > 1 for item in items)
     assert run._trained.record["models"][entry.name]["Ann1"]["counts"]["items"] == disputed < 16
+    forget()
     assert cli.main(["report", str(tmp_path / "w")]) == 0
+    run = capo_jax.open_run(tmp_path / "w", cell=1)
     assert "capo_disputed - sft" in (tmp_path / "w/report/tables/gains.csv").read_text()
 
     use = [str(tmp_path / "w"), "--cell=1", "--annotator=Ann2", f"--method={entry.name}"]
@@ -197,15 +202,63 @@ def test_a_notebook_sweeps_a_new_method_and_uses_its_models(finished_run, tiny_m
         run.score(prompt, "Label: neutral", "Ann2", "sft")
 
 
-def test_a_new_family_scores_as_transformers_does(tmp_path, monkeypatch):
-    import transformers
+@pytest.mark.parametrize("name", ["hinge", *(pytest.param(name, marks=pytest.mark.full) for name in [*EXAMPLES][1:])])
+def test_an_example_runs_from_its_own_file(name, finished_run, tmp_path):
+    assert len(EXAMPLES[name].splitlines()) < 40
+    shutil.copytree(finished_run[0] / "stages", tmp_path / "w/stages")
+    before, config = stage_names(tmp_path / "w"), write(tmp_path, EXAMPLES[name])
+    assert cli.main(["sweep", "--config", config, *finished_run[1][3:], f"--workdir={tmp_path}/w"]) == 0
+    forget()
+    made = collections.Counter(own.partition("-")[0] for own in stage_names(tmp_path / "w") - before)
+    expected = {
+        "hinge": {"capo": 4},
+        "clipped": {"reference": 2, "capo": 2},
+        "lion": {"sft": 2, "reference": 2, "capo": 2},
+        "method": {"sft_disputed": 2, "capo_disputed": 2},
+        "metric": {"capo": 2},
+    }
+    assert {title: count for title, count in made.items() if title not in ("predict", "score")} == expected[name]
+    run = capo_jax.open_run(tmp_path / "w", cell=0)
+    if name == "hinge":
+        assert "hinge.margin" in (tmp_path / "w/report/tables/ablations.csv").read_text()
+        models = [capo_jax.open_run(tmp_path / "w", cell)._trained.record["models"] for cell in (0, 1)]
+        low, high = (storage.read_records(tmp_path / "w" / own["capo"]["Ann1"]["curve"])[0]["loss"] for own in models)
+        assert 0.5 < high - low < 1.501
+    elif name == "method":
+        assert cli.main(["report", str(tmp_path / "w")]) == 0
+        assert "between capo_disputed and sft_disputed" in (tmp_path / "w/report/index.html").read_text()
+    assert ("length_gap" in set(run.results.metric)) == (name == "metric")
 
-    from third_party import transformers_reference as reference
 
-    monkeypatch.setitem(sources.DECODERS, "mistral", runpy.run_path(write(tmp_path, FAMILY))["Mistral"])
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.MistralConfig(vocab_size=50, num_hidden_layers=1, sliding_window=None, **sizes)
-    transformers.MistralForCausalLM(config).save_pretrained(tmp_path / "model")
-    expected = reference.response_logprob(reference.load(tmp_path / "model"), (1, 2, 3), (4, 5))
-    [[found]] = support.runner(tmp_path / "model").score([ResponseGroup((1, 2, 3), ((4, 5),))])
-    assert found == pytest.approx(expected, abs=1e-4)
+@pytest.mark.full
+def test_a_users_keys_are_tuned_and_their_control_gets_as_many_trials(finished_run, tmp_path):
+    shutil.copytree(finished_run[0] / "stages", tmp_path / "w/stages")
+    code = EXAMPLES["hinge"].partition("def get_config")[0] + EXAMPLES["method"]
+    tuning = support.flags({"capo.loss": "hinge", "tune.keys": "hinge.margin", "tune.max_trials": 4})
+    assert (
+        cli.main(["run", "--config", write(tmp_path, code), *finished_run[1][3:], *tuning, f"--workdir={tmp_path}/w"])
+        == 0
+    )
+    trials = pd.read_csv(tmp_path / "w/tuning.csv").groupby(["method", "key"]).setting.nunique()
+    assert trials["capo_disputed", "hinge.margin"] == trials["sft_disputed", "sft_continued.learning_rate"] >= 3
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("disputed.labels=0", "disputed.labels must be a finite number from 1"),
+        ("disputed.labels=two", "must be a whole number"),
+        ("disputed.label=2", "Did you mean 'disputed.labels'?"),
+        ("tune.keys=disputed.labels", "Unknown value of tune.keys"),
+    ],
+)
+def test_an_added_key_is_checked(flag, message, tmp_path, capsys):
+    config = write(tmp_path, EXAMPLES["method"])
+    assert cli.main(["run", "--config", config, f"--config.{flag}", f"--workdir={tmp_path}/w"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["capo.beta", "margin", "wandb.tag", "seed.mine", "a.b.c"])
+def test_a_key_that_would_be_lost_or_hide_another_is_refused(key):
+    with pytest.raises(CapoError, match=re.escape(key)):
+        capo_jax.add_key(key, 1.0)

@@ -12,7 +12,7 @@ from capo_jax.data.encoding import Codec
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.data.pipeline import RowStream
 from capo_jax.models import export
-from capo_jax.training import step
+from capo_jax.training import optimizers, step
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import Hyperparameters, Trainer
 from capo_jax.training.losses import LOSSES
@@ -116,7 +116,7 @@ def test_the_update_is_optaxs_adamw(tiny_model):
         return jax.tree.map(lambda w: w[0], support.random_adapters(policy, base, seed=seed))
 
     expected = draw(0)
-    state, their_state = step.State(expected, optax.scale_by_adam().init(expected)), reference.init(expected)
+    state, their_state = step.State(expected, optimizers.initial(recipe.optimizer, expected)), reference.init(expected)
     for seed in range(1, 7):
         state, _ = step.update(recipe, state, draw(seed), schedule)
         updates, their_state = reference.update(draw(seed), their_state, expected)
@@ -171,9 +171,7 @@ def test_bfloat16_compute_keeps_scores_and_state_in_float32(tiny_model):
     state = trained(
         Trainer(Recipe(policy, CAPO), base, mesh), [weights], [RowStream(support.packed(groups, 64), 0, 1, 1)], [1e-6]
     )
-    assert {x.dtype.name for x in jax.tree.leaves((state.weights, state.optimizer.mu, state.optimizer.nu))} == {
-        "float32"
-    }
+    assert {x.dtype.name for x in jax.tree.leaves(state) if x.ndim > 1} == {"float32"}
     assert all((a != b).mean() > 0.9 for a, b in zip(*map(jax.tree.leaves, (state.weights, weights)), strict=True))
 
 

@@ -9,8 +9,7 @@ from ml_collections import ConfigDict
 from capo_jax.data.corpus import Annotation, Item
 from capo_jax.errors import CapoError
 from capo_jax.methods.backbone import LanguageModel
-from capo_jax.methods.decoder.examples import Voice
-from capo_jax.methods.decoder.speakers import Adapter, Untrained
+from capo_jax.methods.decoder.speakers import Adapter, Untrained, Voice
 from capo_jax.methods.decoder.trained import Trained
 from capo_jax.methods.inputs import Inputs
 from capo_jax.models.axes import Tree

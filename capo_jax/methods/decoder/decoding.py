@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import scipy.special
 from ml_collections import ConfigDict
 
@@ -14,6 +15,7 @@ from capo_jax.data.packing import ResponseGroup
 from capo_jax.data.swaps import Swaps
 from capo_jax.evaluation.predictions import Likelihood, Output, Prediction
 from capo_jax.methods.decoder.in_format import outputs_in_format
+from capo_jax.methods.decoder.label_choice import label_lines, label_probabilities
 from capo_jax.methods.decoder.speakers import Speaker, Tempered, Untrained
 from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.method import Answering
@@ -70,16 +72,23 @@ class Decode(Predict):
         codec, title, requests = steps[0].speaker.model.codec, title_of(steps), [s.request(context) for s in steps]
         scores = score_together([(own.runner, own.groups(codec)) for own in requests], f"{title}, likelihoods")
         asked = [(own.runner, own.prompts) for own in requests]
+        if codec.task.explains_first:
+            labelled = [(own.runner, [*own.prompts.ids, *own.twins.values()]) for own in requests]
+            shares = [own.tolist() for own in label_probabilities(labelled, codec, f"{title}, labels")]
+        else:  # The labels' lines were scored with the responses.
+            shares = [
+                [scipy.special.softmax(each[: len(codec.task.labels)]).tolist() for each in own] for own in scores
+            ]
         if not steps[0].sampling.samples:
             outputs: list[list[list[Output]]] = [[[] for _ in own.items] for own in requests]
         elif any(own.runner.adapter for own in requests):
             outputs = _outputs(asked, codec, f"{title}, decoding")
         else:
-            outputs = outputs_in_format(asked, scores, codec, f"{title}, decoding")
-        for attempt, own, texts, logprobs in zip(attempts, requests, outputs, scores, strict=True):
-            of_twins = dict(zip(own.twins, logprobs[len(own.items) :], strict=True))
-            of_items = zip(own.items, texts, logprobs, strict=False)
-            attempt.step.save(attempt, (_prediction(codec, *each, of_twins.get(each[0].id)) for each in of_items))
+            outputs = outputs_in_format(asked, shares, codec, f"{title}, decoding")
+        for attempt, own, texts, logprobs, labels in zip(attempts, requests, outputs, scores, shares, strict=True):
+            of_twins = dict(zip(own.twins, labels[len(own.items) :], strict=True))
+            of_items = zip(own.items, texts, logprobs, labels, strict=False)
+            attempt.step.save(attempt, (_prediction(codec, *each, of_twins.get(each[0].id, [])) for each in of_items))
             yield {"counts": own.counts}
 
     def request(self, context: Context) -> "_Request":
@@ -162,26 +171,21 @@ def _outputs(requests: Sequence[tuple[Runner, Prompts]], codec: Codec, title: st
     ]
 
 
-def label_lines(codec: Codec, prompt: Ids) -> ResponseGroup:
-    return ResponseGroup(prompt, tuple(map(codec.label, codec.task.labels)))
-
-
 def scored_responses(codec: Codec, item: Item, prompt: Ids) -> ResponseGroup:
-    """Each label's line, then each human response and its own label's line. They share their tokens in the row."""
-    humans = (ids for own in map(codec.response, item.annotations) for ids in (own.ids, own.ids[: own.label_length]))
+    """Each label's line, then each human response and its own first line. They share their tokens in the row."""
+    humans = (ids for own in map(codec.response, item.annotations) for ids in (own.ids, own.ids[: own.first_length]))
     return ResponseGroup(prompt, (*map(codec.label, codec.task.labels), *humans))
 
 
 def _prediction(
-    codec: Codec, item: Item, outputs: list[Output], scores: Sequence[float], of_twin: Sequence[float] | None
+    codec: Codec, item: Item, outputs: list[Output], scores: Sequence[float], labels: list[float], twin: list[float]
 ) -> Prediction:
-    of_labels, of_humans = scores[: len(codec.task.labels)], scores[len(codec.task.labels) :]
+    wholes, firsts = np.reshape(scores[len(labels) :], (-1, 2)).T
+    of_labels = wholes - firsts if codec.task.explains_first else firsts
     likelihoods = [
         Likelihood(whole, label, len(own.ids), own.label_length, len(codec.text(own.text_ids).encode()))
         for own, whole, label in zip(
-            map(codec.response, item.annotations), of_humans[::2], of_humans[1::2], strict=True
+            map(codec.response, item.annotations), wholes.tolist(), of_labels.tolist(), strict=True
         )
     ]
-    twin = scipy.special.softmax(of_twin).tolist() if of_twin else []
-    labels = scipy.special.softmax(of_labels).tolist()
     return Prediction(item.id, outputs[0] if outputs else None, outputs[1:], labels, likelihoods, twin)

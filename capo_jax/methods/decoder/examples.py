@@ -3,18 +3,20 @@
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from capo_jax.data import packing
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Item
-from capo_jax.data.examples import Example, make_examples
+from capo_jax.data.examples import Example, make_examples, with_equals
 from capo_jax.data.packing import Ids, ResponseGroup, Rows
 from capo_jax.data.swaps import Swaps
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import LanguageModel
+from capo_jax.methods.decoder.samples import Samples
+from capo_jax.methods.decoder.speakers import Voice
 from capo_jax.methods.inputs import Items
 from capo_jax.models.transformer import check_bounds
 from capo_jax.steps.step import Value
@@ -24,19 +26,9 @@ CUTS = {
     "prompts_cut": "prompts were cut to data.max_prompt_tokens",
     "responses_cut": "responses were cut to data.max_response_tokens",
     "contrasts_dropped": "contrasts were dropped to fit capo.max_contrasts or batch.row_length",
+    "samples_dropped": "sampled contrasts were dropped, since they did not parse",
     "twins_dropped": "items got no fairness term, since their twins did not fit batch.row_length",
 }
-
-
-class Voice(NamedTuple):
-    """Whom a model answers as, on which items, and what their prompts end with. A shared model has many."""
-
-    annotator: str
-    items: Items
-    cue: Ids = ()
-
-    def key(self, item: Item) -> str:
-        return f"{self.cue[0]}/{item.id}" if self.cue else item.id
 
 
 class Examples(Value):
@@ -47,6 +39,7 @@ class Examples(Value):
     row_length: int
     contrasts: ContrastPolicy | None = None
     swaps: Swaps | None = None
+    samples: Samples | None = None
 
     def make(self) -> tuple[list[Example], dict[str, int]]:
         """With counts of the targets and pairs, and of what was cut to fit."""
@@ -67,7 +60,8 @@ class Examples(Value):
         """`make`, once for a group, and with no id or position beyond the model's tables."""
 
         def check() -> tuple[list[Example], dict[str, int]]:
-            examples, counts = self.make()
+            voices = self.samples.added_to(self.voices, context) if self.samples else self.voices
+            examples, counts = dataclasses.replace(self, voices=voices).make()
             if sequences := [e.group.prompt + response for e in examples for response in e.group.responses]:
                 arch = self.model.on(context).policy.model.arch
                 check_bounds(arch, np.array(list(map(max, sequences))), max(map(len, sequences)))
@@ -82,7 +76,9 @@ class Examples(Value):
         singles = (voice._replace(items=Items([item])) for voice in self.voices for item in voice.items)
         return any(dataclasses.replace(self, voices=(voice,)).make()[1].get("pairs") for voice in singles)
 
-    def rows(self, context: Context, prefers: bool, reference: Mapping[str, Sequence[float]] | None) -> list[Rows]:
+    def rows(
+        self, context: Context, prefers: bool, reference: Mapping[str, Sequence[Any]] | None, keeps_equal: bool = False
+    ) -> list[Rows]:
         """Unless it `prefers`, contrasts are packed and then left out, so a control's steps have CAPO's very targets.
 
         `reference` has, by `Voice.key`, the log-probability of each annotation.
@@ -90,6 +86,8 @@ class Examples(Value):
         length, width, groups, kept = self.row_length, context.execution.contrast_slots, [], []
         for example in self.checked(context)[0]:
             group = example.with_reference(reference) if reference else example.group
+            if keeps_equal and self.contrasts:
+                group = dataclasses.replace(group, contrasts=with_equals(example, self.contrasts))
             groups.append(self._with_twin(group, example.twin))
             kept.append(groups[-1] if prefers else self._with_twin(group.targets_only(), example.twin))
         return [packing.lay_out([kept[i] for i in row], length, width) for row in packing.assign(groups, length)]

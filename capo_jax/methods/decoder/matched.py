@@ -79,7 +79,18 @@ class Sharpen(Match):
         return lambda push: dataclasses.replace(runner, temperature=self.figure(push)[1])
 
 
-class Extrapolate(Match):
+class Blend(Match):
+    """A weighted sum of the updates of trained models."""
+
+    def shares(self, push: float) -> dict[Train, float]:
+        raise NotImplementedError
+
+    def pushed(self, context: Context) -> Callable[[float], Runner]:
+        adapters = [step.weights(context) for step in self.shares(0)]
+        return lambda push: self.model.on(context).runner(blend(adapters, list(self.shares(push).values())))
+
+
+class Extrapolate(Blend):
     """The update U + g (U - the mean of the others' U)."""
 
     others: tuple[Train, ...]
@@ -89,10 +100,6 @@ class Extrapolate(Match):
 
     def shares(self, push: float) -> dict[Train, float]:
         return {self.base: 1 + push} | dict.fromkeys(self.others, -push / len(self.others))
-
-    def pushed(self, context: Context) -> Callable[[float], Runner]:
-        adapters = [step.weights(context) for step in self.shares(0)]
-        return lambda push: self.model.on(context).runner(blend(adapters, list(self.shares(push).values())))
 
 
 def find_push(gap: Callable[[float], float]) -> float | None:
@@ -107,28 +114,28 @@ def find_push(gap: Callable[[float], float]) -> float | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Matched(Decoding):
+class Pushed(Decoding):
+    """A method whose model is `base`, moved on dev by a `Match`."""
+
     base: Trained
     target: Trained
 
     @property
-    def matches(self) -> str:
-        return self.target.name
+    def serving(self) -> Trained:
+        """The method whose annotators it has."""
+        return self.target
 
     def speaker(self, cell: Inputs, annotator: str) -> Match:
         raise NotImplementedError
 
-    def pair(self, cell: Inputs, annotator: str) -> tuple[str, str, Train, Train]:
-        """The first fields of any `Match`."""
-        return self.name, annotator, self.base.step(cell, annotator), self.target.step(cell, annotator)
-
     def skipped(self, cell: Inputs) -> dict[str, list[str]]:
-        return self.target.skipped(cell)
+        return self.serving.skipped(cell)
 
     def check(self, cell: Inputs) -> None:
+        self.base.check(cell)
         self.target.check(cell)
         if not cell.held_out("dev"):
-            raise CapoError(f"{self.name} is matched on dev items, and {cell.corpus.name} has none. Set data.folds=10.")
+            raise CapoError(f"{self.name} is fitted on dev items, and {cell.corpus.name} has none. Set data.folds=10.")
 
     def figures(self, cell: Inputs) -> list[Match]:
         return [self.speaker(cell, name) for name in self.targets(cell)]
@@ -141,7 +148,7 @@ class _Matched(Decoding):
         for step in self.figures(cell):
             done = store[step].record
             own[step.owner] = models[self.base.name][step.owner] | done["figures"]
-            if isinstance(step, Extrapolate):
+            if isinstance(step, Blend):
                 shares = step.shares(done["push"]).items()
                 own[step.owner]["blend"] = {store[part].files["checkpoint"]: share for part, share in shares}
         return super().record(cell, store) | {"models": models | {self.name: own}}
@@ -158,6 +165,16 @@ class _Matched(Decoding):
             reasons.setdefault(store[step].record["unmatched"], []).append(step.owner)
         for reason in filter(None, reasons):
             yield f"{self.name} is just {self.base.name} for {listed(reasons[reason])}: {reason}."
+
+
+class _Matched(Pushed):
+    @property
+    def matches(self) -> str:
+        return self.target.name
+
+    def pair(self, cell: Inputs, annotator: str) -> tuple[str, str, Train, Train]:
+        """The first fields of any `Match`."""
+        return self.name, annotator, self.base.step(cell, annotator), self.target.step(cell, annotator)
 
 
 class Sharpened(_Matched):

@@ -7,8 +7,7 @@ from capo_jax import seeds
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import LanguageModel
-from capo_jax.methods.decoder.examples import Voice
-from capo_jax.methods.decoder.speakers import Adapter, Fresh
+from capo_jax.methods.decoder.speakers import Adapter, Fresh, Voice
 from capo_jax.methods.decoder.trained import Trained
 from capo_jax.methods.inputs import Inputs
 from capo_jax.models.adapters import CUE_TOKENS, cue, for_annotators
@@ -72,7 +71,7 @@ class Shared(Trained):
 
     def check(self, cell: Inputs) -> None:
         super().check(cell)
-        if self.prefers and not self.examples(cell, EVERYONE).has_pair():
+        if self.prefers and not self.samples(cell, EVERYONE) and not self.examples(cell, EVERYONE).has_pair():
             raise CapoError(
                 f"capo.contrast={cell.config.capo.contrast} leaves {self.name} with no preference pair in "
                 f"{cell.corpus.name}."

@@ -1,13 +1,27 @@
-"""Models as the fields of steps: what a step starts from, scores with, or decodes."""
+"""Models as the fields of steps: what a step starts from, scores with or decodes, and as whom."""
 
 import dataclasses
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from capo_jax.data.corpus import Item
+from capo_jax.data.packing import Ids
 from capo_jax.methods.backbone import LanguageModel
+from capo_jax.methods.inputs import Items
 from capo_jax.models.axes import Tree
 from capo_jax.steps.step import Value
 from capo_jax.steps.store import Context
 from capo_jax.training.inference import Runner
+
+
+class Voice(NamedTuple):
+    """Whom a model answers as, on which items, and what their prompts end with. A shared model has many."""
+
+    annotator: str
+    items: Items
+    cue: Ids = ()
+
+    def key(self, item: Item) -> str:
+        return f"{self.cue[0]}/{item.id}" if self.cue else item.id
 
 
 class Speaker(Protocol):

@@ -40,7 +40,8 @@ _WORTH_TRIMMING = 2e11  # Token slots x parameters.
 class Train(Step):
     """
     Attributes:
-        reference: With one, it sees the contrasts of its examples too.
+        prefers: It sees the contrasts of its examples too.
+        keeps_equal: And among them, those that equal their target.
         best_of_every: It ends with the lowest dev NLL of those measured every so many steps. With 0, with its last.
         patience: If not 0, it is measured after each epoch, and ends when so many have not improved on the best. Its
             start counts among them.
@@ -54,6 +55,8 @@ class Train(Step):
     objective: Loss
     optimizer: Optimizer
     dev: Examples
+    prefers: bool = False
+    keeps_equal: bool = False
     reference: Reference | None = None
     best_of_every: int = 0
     patience: int = 0
@@ -84,7 +87,7 @@ class Train(Step):
     @functools.cached_property
     def group(self) -> Hashable:
         """A model of everyone has many times the steps of the others, so they do not wait for it."""
-        shape = self.embeddings, self.examples.row_length, self.optimizer.compiled, bool(self.reference)
+        shape = self.embeddings, self.examples.row_length, self.optimizer.compiled, self.prefers
         return self.model, self.objective.split()[0], shape, self.owner == EVERYONE
 
     def group_size(self, context: Context) -> int:
@@ -98,15 +101,16 @@ class Train(Step):
         reference = self.reference if with_reference else None
 
         def make() -> list[Rows]:
-            return self.examples.rows(context, bool(self.reference), reference.read(context) if reference else None)
+            logprobs = reference.read(context) if reference else None
+            return self.examples.rows(context, self.prefers, logprobs, self.keeps_equal)
 
-        return context.once((self.examples, reference, bool(self.reference)), make)
+        return context.once((self.examples, reference, self.prefers, self.keeps_equal), make)
 
     def counts(self, context: Context) -> dict[str, int]:
         counts = self.examples.checked(context)[1]
-        if self.reference or not self.examples.contrasts:
+        if self.prefers or not self.examples.contrasts:
             return counts
-        return dataclasses.replace(self.examples, contrasts=None).checked(context)[1]  # It never sees its contrasts.
+        return dataclasses.replace(self.examples, contrasts=None, samples=None).checked(context)[1]
 
     def cost(self, context: Context) -> Record:
         stream = self.optimizer.stream(self.rows(context, with_reference=False))
@@ -181,7 +185,8 @@ class Train(Step):
         curve = [point["nll"] for point in run.curve.points if "nll" in point]
         if not curve or run.best_step == 0 or not collapse.is_possible(curve[0], dev_nll or curve[-1]):
             return None
-        groups = _spread(dataclasses.replace(self.examples, contrasts=None, swaps=None).groups(context), _PROBED)
+        targets = dataclasses.replace(self.examples, contrasts=None, swaps=None, samples=None)
+        groups = _spread(targets.groups(context), _PROBED)
         before, after = (self._nll(each(), groups, context) for each in (lambda: self.start.weights(context), weights))
         if not collapse.has_happened(before, after):
             return None

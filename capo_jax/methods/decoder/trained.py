@@ -14,15 +14,17 @@ from capo_jax.errors import CapoError
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.adapter_runs import Optimizer
 from capo_jax.methods.decoder.decoding import Decoding
-from capo_jax.methods.decoder.examples import Examples, Voice
+from capo_jax.methods.decoder.examples import Examples
 from capo_jax.methods.decoder.reference import Reference
-from capo_jax.methods.decoder.speakers import Adapter, Fresh
+from capo_jax.methods.decoder.samples import Samples
+from capo_jax.methods.decoder.speakers import Adapter, Fresh, Voice
 from capo_jax.methods.decoder.train import Train
 from capo_jax.methods.inputs import Inputs, Items, by_owner, once_a_cell, once_for_the_data
 from capo_jax.models.adapters import cue
 from capo_jax.settings import registry
 from capo_jax.steps.store import CURVE_FILE, Store
 from capo_jax.storage import Record
+from capo_jax.training.comparisons import fields_read
 from capo_jax.training.losses import LOSSES
 from capo_jax.training.objectives import Objective
 from capo_jax.training.step import Loss
@@ -32,25 +34,22 @@ _RISE = 0.01  # Nats a token. A smaller rise of dev NLL is noise.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trained(Decoding):
-    """A subclass can train on other `items`, or with another `objective` or `schedule`.
+    """A subclass can train on other `items`, or with another `objective`, `reference` or `schedule`.
 
     Attributes:
         start: The method whose weights it continues from. It then sees CAPO's batches, on CAPO's schedule.
-        prefers: Has the preference term, with `start` as its reference.
+        prefers: Has the preference term.
+        control: What it would be without that term. It gets as many trials, and `capo.max_cost` is counted from it.
         pooled: One model for everyone's annotations.
         shuffled: Authors are shuffled within each item.
     """
 
     start: "Trained | None" = None
     prefers: bool = False
+    control: "Trained | None" = None
     pooled: bool = False
     shuffled: bool = False
     patience: ClassVar[int] = 0
-
-    @property
-    def control(self) -> "Trained | None":
-        """What it would be without the preference term."""
-        return CONTROL if self.start is SFT else self.start
 
     def corpus(self, cell: Inputs) -> Corpus:
         return cell.pool if self.pooled else cell.corpus
@@ -60,10 +59,12 @@ class Trained(Decoding):
         return shuffle_authors(items, cell.config.seed) if self.shuffled else items
 
     def objective(self, config: ConfigDict) -> Loss:
-        if not self.prefers:
-            return Objective()
         capo = config.capo
-        return Objective(registry.find("loss", capo.loss) or LOSSES[capo.loss], capo.beta, capo.nll_weight)
+        return preference(config, capo.loss, capo.beta, capo.nll_weight) if self.prefers else Objective()
+
+    def reference(self, config: ConfigDict) -> str:
+        """As `capo.reference`, where "sft" is whichever model it starts from."""
+        return config.capo.reference
 
     def schedule(self, config: ConfigDict) -> Record:
         phase = config.capo if self.start else config.sft
@@ -90,12 +91,13 @@ class Trained(Decoding):
     @once_for_the_data
     def owned(self, cell: Inputs, split: str) -> dict[str, Items]:
         held_out = self.corpus(cell).splits[split][: cell.config.eval.max_items or None]
-        return by_owner(list(self.items(cell)) if split == "train" else held_out)
+        return by_owner(list(self.items(cell.seen_by(self.name))) if split == "train" else held_out)
 
     @once_a_cell
     def step(self, cell: Inputs, owner: str) -> Train:
         config, start = cell.config_of(self.name), self.initial(cell, owner)
-        control = self.control if config.capo.max_cost and self.prefers else None
+        control = self.control or self.start if config.capo.max_cost and self.prefers else None
+        reference = self._reference_pass(cell, owner) if self.prefers else None
         order = seeds.derive(config.seed, "capo" if self.start else "sft", owner)
         return Train(
             self.name,
@@ -105,7 +107,9 @@ class Trained(Decoding):
             self._fair_objective(cell),
             Optimizer.of(config, **self.schedule(config), seed=order),
             dev=Examples(cell.language_model, self.voices(cell, owner, "dev"), config.batch.row_length),
-            reference=Reference("reference", owner, start, self.voices_scored(cell, owner)) if self.prefers else None,
+            prefers=self.prefers,
+            keeps_equal=bool(reference) and self.reference(config) == "pooled",
+            reference=reference,
             best_of_every=config.train.eval_every if config.train.keep == "best" and not self.start else 0,
             patience=self.patience,
             control=control.step(cell, owner) if control else None,
@@ -115,7 +119,27 @@ class Trained(Decoding):
     def examples(self, cell: Inputs, owner: str) -> Examples:
         config, policy = cell.config, cell.contrast_policy if self.start else None
         swaps = cell.swaps if config.fairness.weight else None
-        return Examples(cell.language_model, self.voices(cell, owner), config.batch.row_length, policy, swaps)
+        voices, samples = self.voices(cell, owner), self.samples(cell, owner)
+        return Examples(cell.language_model, voices, config.batch.row_length, policy, swaps, samples)
+
+    def samples(self, cell: Inputs, owner: str) -> Samples | None:
+        """A control has them too, since they decide which targets share a step."""
+        capo, voices = cell.config.capo, self.voices_scored(cell, owner)
+        if not self.start or capo.contrast_source == "people":
+            return None
+        return Samples("samples", owner, self.initial(cell, owner), voices, capo.samples, cell.config.seed)
+
+    def _reference_pass(self, cell: Inputs, owner: str) -> Reference | None:
+        objective, kind = self._fair_objective(cell), self.reference(cell.config_of(self.name))
+        read = {"reference"}
+        if isinstance(objective, Objective) and objective.loss:
+            read = fields_read(objective.loss, cell.config.capo.max_contrasts, cell.config.data.max_response_tokens)
+        if kind == "none" or not read & {"reference", "token_reference"}:
+            return None
+        title = "pooled_reference" if kind == "pooled" else "reference"
+        speaker = POOLED.speaker(cell, owner) if kind == "pooled" else self.initial(cell, owner)
+        voices, samples = self.voices_scored(cell, owner), self.samples(cell, owner)
+        return Reference(title, owner, speaker, voices, samples, "token_reference" in read)
 
     def speaker(self, cell: Inputs, annotator: str) -> Adapter:
         return self.step(cell, EVERYONE if self.pooled else annotator)
@@ -137,13 +161,15 @@ class Trained(Decoding):
                 written = cell.whole_corpus.annotations_written[name]
             if written < max(least, 1):
                 found.setdefault(f"fewer annotations than data.min_annotations={least}", []).append(name)
-            elif self.prefers and not self.examples(cell, name).has_pair():
+            elif self.prefers and not self.samples(cell, name) and not self.examples(cell, name).has_pair():
                 found.setdefault(f"no preference pair under capo.contrast={contrast}", []).append(name)
         return found
 
     def check(self, cell: Inputs) -> None:
         if source := self.source(cell.config):
             source.check(cell)
+        if self.prefers and self.reference(cell.config) == "pooled":
+            POOLED.check(cell)
         if not self.corpus(cell).annotators:
             raise CapoError(f"{self.name} has nobody to learn from, since data.annotators makes everyone a newcomer.")
         if not self.targets(cell):
@@ -199,9 +225,38 @@ class Pooled(Trained):
         return cell.regulars
 
 
+class NoiseContrastive(Trained):
+    """The person against the crowd. Unlike CAPO's, its optimum is the person's own distribution."""
+
+    def objective(self, config: ConfigDict) -> Loss:
+        return preference(config, "softmax", 1.0, config.capo_nce.nll_weight)
+
+    def reference(self, config: ConfigDict) -> str:
+        return "pooled"
+
+
+def preference(config: ConfigDict, name: str, beta: float, nll_weight: float) -> Objective:
+    """Those of the loss's keys that hold a float are inputs of the step, so that their values train together."""
+    added, tokens = registry.find("loss", name), config.data.max_response_tokens
+    keywords = registry.keywords(added.function if added else LOSSES[name], name, config)
+    numbers = {key: keywords.pop(key) for key in list(keywords) if isinstance(keywords[key], float)}
+    loss = dataclasses.replace(added, keywords=keywords) if added else LOSSES[name]
+    by_token = any(field.startswith("token") for field in fields_read(loss, config.capo.max_contrasts, tokens))
+    return Objective(
+        loss, beta, nll_weight, tokens=tokens * by_token, keywords=(*numbers,), values=(*numbers.values(),)
+    )
+
+
 POOLED = Pooled("sft_pooled", pooled=True)
 SFT = Trained("sft")
 CONTROL = Trained("sft_continued", start=SFT, title="further SFT, on CAPO's targets and steps")
+_UNMATCHED = ("sft_continued", "sft_shrunk", "sft")
 CAPO = Trained(
-    "capo", start=SFT, prefers=True, title="CAPO", controls=("sft_matched", "sft_extrapolated", "sft_continued", "sft")
+    "capo",
+    start=SFT,
+    prefers=True,
+    control=CONTROL,
+    title="CAPO",
+    controls=("sft_matched", "sft_extrapolated", *_UNMATCHED),
 )
+NCE = NoiseContrastive("capo_nce", start=SFT, prefers=True, control=CONTROL, title="CAPO-NCE", controls=_UNMATCHED)

@@ -14,7 +14,7 @@ from capo_jax.errors import CapoError, Diverged, Hopeless, RunError
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.metrics.table import METRICS
 from capo_jax.methods.decoder.train import Train
-from capo_jax.methods.decoder.trained import CAPO, CONTROL, Trained
+from capo_jax.methods.decoder.trained import Trained
 from capo_jax.methods.experiment import Experiment
 from capo_jax.methods.inputs import Inputs
 from capo_jax.methods.scoring import SCORES_FILE
@@ -23,7 +23,7 @@ from capo_jax.methods.tuning import lattice
 from capo_jax.methods.tuning.lattice import Point
 from capo_jax.settings import registry
 from capo_jax.settings.config import Settings, flatten, make_config
-from capo_jax.settings.validation import TUNABLE
+from capo_jax.settings.validation import tunable
 from capo_jax.steps.executor import Executor
 from capo_jax.steps.step import Step, with_needs
 from capo_jax.steps.store import CURVE_FILE, Attempt, Context
@@ -63,7 +63,7 @@ class _Trial(NamedTuple):
 
 
 def tuned_keys(experiment: Experiment) -> dict[Trained, tuple[str, ...]]:
-    """In the order of their searches. Whenever CAPO has a key, its control has its learning rate."""
+    """In the order of their searches. If a method has any key, its control has its learning rate."""
     cell, keys, found = experiment.inputs, experiment.config.tune["keys"], {}
     titles = dict.fromkeys(step.title for step in experiment.own_steps if isinstance(step, Train))
     methods = [method for title in titles if isinstance(method := METHODS[title], Trained)]
@@ -77,8 +77,9 @@ def tuned_keys(experiment: Experiment) -> dict[Trained, tuple[str, ...]]:
         found[method] = tuple(key for key in keys if reads(method, key))
     if unread := [key for key in keys if not any(key in own for own in found.values())]:
         raise CapoError(f"tune.keys names {listed(unread)}, which the training of none of the methods reads.")
-    if found.get(CONTROL) or (CONTROL in found and found.get(CAPO)):
-        found[CONTROL] = (_CONTROL_RATE, *(key for key in found[CONTROL] if not key.endswith("learning_rate")))
+    for control in (method for method in methods if method.start and not method.prefers):
+        if found[control] or any(own for method, own in found.items() if method.control == control):
+            found[control] = (_CONTROL_RATE, *(key for key in found[control] if not key.endswith("learning_rate")))
     if not cell.held_out("dev"):
         raise CapoError(f"tune.keys needs dev items, and {cell.corpus.name} has none. Set data.folds=10.")
     return {method: own for method, own in found.items() if own}
@@ -93,7 +94,7 @@ class Search:
     def __init__(self, experiment: Experiment, executor: Executor, smaller: "Search | None" = None) -> None:
         self.experiment, self._executor, self._smaller = experiment, executor, smaller
         self._keys, cell = tuned_keys(experiment), experiment.inputs
-        self._unseeded = Inputs(make_config(flatten(cell.config) | {"seed": 0}), cell.library)
+        self._unseeded = Inputs(make_config(flatten(cell.config) | {"seed": 0}, is_stored=True), cell.library)
         self.tuned: dict[str, Settings] = {}
         self.choices: list[Choice] = []
         self.steps: list[Step] = []  # All that it has asked for.
@@ -128,9 +129,10 @@ class Search:
             yield []
         most, counts = self.experiment.config.tune.max_trials, dict[Trained, int]()
         for method in self._keys:
-            counts[method] = yield from self._choose(method, counts.get(CONTROL, 0) if method is CAPO else 0, most)
-        if counts.get(CAPO, 0) > counts.get(CONTROL, most):
-            yield from self._choose(CONTROL, counts[CAPO], counts[CAPO])
+            counts[method] = yield from self._choose(method, counts.get(method.control or method, 0), most)
+        for control, count in counts.items():
+            if (fair := max(counts[own] for own in counts if control in (own, own.control))) > count:
+                yield from self._choose(control, fair, fair)
 
     def _choose(self, method: Trained, least: int, most: int) -> Generator[Trials, None, int]:
         """Returns the number of its trials."""
@@ -151,7 +153,9 @@ class Search:
     def _try(self, method: Trained, least: int, most: int) -> Generator[Trials, None, Mapping[Point, _Trial]]:
         cell, keys, trials = self.experiment.inputs, self._keys[method], dict[Point, _Trial]()
         before = self._smaller.tuned.get(method.name, {}) if self._smaller else {}
-        start = tuple(round(2 * math.log(before[k] / _start(cell, k), TUNABLE[k])) if k in before else 0 for k in keys)
+        start = tuple(
+            round(2 * math.log(before[k] / _start(cell, k), tunable()[k])) if k in before else 0 for k in keys
+        )
         while points := lattice.next_points(losses := {p: t.loss for p, t in trials.items()}, start, least, most):
             settings = [{key: _value(cell, key, own) for key, own in zip(keys, p, strict=True)} for p in points]
             log.info("Tuning %s: %s", method.name, "; ".join(map(_shown, settings)))
@@ -198,7 +202,7 @@ class Search:
             values = [row["value"] for row in totals if (row["annotator"], row["metric"]) == (EVERYONE, metric)]
         if not values:
             raise CapoError(f"tune.metric is {metric}, which {method.name} does not have on dev with these settings.")
-        better = (registry.find("metric", metric) or METRICS[metric]).better
+        better = own.about["better"] if (own := registry.find("metric", metric)) else METRICS[metric].better
         loss = {"lower": values[0], "higher": -values[0], "zero": abs(values[0])}[better]
         return _Trial(settings, steps, values[0], loss, None)
 
@@ -228,7 +232,7 @@ def _start(cell: Inputs, key: str) -> float:
 
 
 def _value(cell: Inputs, key: str, half_steps: int) -> float:
-    value = _start(cell, key) * TUNABLE[key] ** (half_steps / 2)
+    value = _start(cell, key) * tunable()[key] ** (half_steps / 2)
     return float(f"{value:.3g}") if half_steps else value
 
 
