@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from capo_jax import storage
 from capo_jax.errors import CapoError
 from capo_jax.methods.experiment import validate
-from capo_jax.settings.config import load_config, parse_overrides, read_config_file
+from capo_jax.settings.config import make_config, parse_overrides, read_config_file
 from capo_jax.sweeps.sweeps import plan_sweep
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
@@ -46,6 +46,6 @@ def choose_one(config: str, overrides: Sequence[str], workdir: str | None, numbe
 
 
 def config_of(name: str, overrides: Sequence[str]) -> ConfigDict:
-    config = load_config(name, parse_overrides(overrides))
+    config = make_config(read_config_file(name).settings | parse_overrides(overrides))  # The file may add keys.
     validate(config)
     return config

@@ -18,10 +18,9 @@ def corpus_of(source: str, config: str | None, overrides: list[str]) -> Corpus:
     """`source`, read as the `data.` keys of the config and its overrides say."""
     from capo_jax.data.builders import load_corpus
     from capo_jax.data.files.options import ReadOptions
-    from capo_jax.settings.config import load_config, make_config, parse_overrides
+    from capo_jax.settings.config import make_config, parse_overrides, read_config_file
 
-    changed = parse_overrides(overrides)
-    settings = load_config(config, changed) if config else make_config(changed)
+    settings = make_config((read_config_file(config).settings if config else {}) | parse_overrides(overrides))
     return load_corpus(source, ReadOptions.of(settings.data))
 
 

@@ -109,8 +109,8 @@ class Classify(Step):
     @classmethod
     def run(cls, attempts: Sequence[Attempt["Classify"]], context: Context) -> Iterator[Record | CapoError]:
         first, runs = attempts[0].step, [attempt.step._run(attempt, context, len(attempts)) for attempt in attempts]
-        classifier, encoder, own = first.classifier(context), first.encoder(context), first.optimizer.compiled
-        recipe = Recipe(classifier, LabelObjective(first.objective(context)), own[0], 1, *own[1:])
+        classifier, encoder, fixed = first.classifier(context), first.encoder(context), first.optimizer.compiled
+        recipe = Recipe(classifier, LabelObjective(first.objective(context)), fixed[0], 1, *fixed[1:])
         head, body, records = count_parameters(classifier.declare()["head"]), encoder.parameters["non_embedding"], []
         for stream in (run.stream for run in runs):
             items = round(sum(int(block.is_target.sum()) for block in stream.rows) * stream.epochs)

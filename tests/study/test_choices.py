@@ -50,7 +50,7 @@ def test_an_explanation_that_comes_first_is_written_cut_and_read(tokenizer):
 )
 def test_what_needs_the_label_first_is_refused(settings, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rows = [f"{i},text {i},{name},{'ab'[i % 2]}" for i in range(30) for name in "AB"]
+    rows = [f"{i},text {i},{name},{'xy'[i % 2]}" for i in range(30) for name in "AB"]
     (tmp_path / "labels.csv").write_text("\n".join(["id,text,annotator,label", *rows]))
     config = capo_jax.load_config(support.LEAN, settings | {"data.order": "explanation_first"})
     with pytest.raises(CapoError, match=message):

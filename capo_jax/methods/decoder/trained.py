@@ -124,9 +124,9 @@ class Trained(Decoding):
 
     def samples(self, cell: Inputs, owner: str) -> Samples | None:
         """A control has them too, since they decide which targets share a step."""
-        capo, voices = cell.config.capo, self.voices_scored(cell, owner)
-        if not self.start or capo.contrast_source == "people":
+        if not self.start or (capo := cell.config.capo).contrast_source == "people":
             return None
+        voices = self.voices_scored(cell, owner)
         return Samples("samples", owner, self.initial(cell, owner), voices, capo.samples, cell.config.seed)
 
     def _reference_pass(self, cell: Inputs, owner: str) -> Reference | None:
