@@ -44,6 +44,14 @@ def plain(text: str) -> str:
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
+def compact(count: float) -> str:
+    """1.7B for 1,711,376,384."""
+    for power, suffix in (15, None), (12, "T"), (9, "B"), (6, "M"), (3, "k"):
+        if count >= 10**power:
+            return f"{count / 10**power:.3g}{suffix}" if suffix else f"{count:.2g}"
+    return f"{count:g}"
+
+
 def listed(names: Sequence[str]) -> str:
     """The first few, and how many more there are."""
     more = len(names) - _NAMES_SHOWN
@@ -64,6 +72,11 @@ def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Calla
         yield from _bar(title, total, done)
     finally:
         _in_bar.reset(outside)
+
+
+def without_bars() -> None:
+    """For a thread that works beside the one whose progress is shown."""
+    _in_bar.set(True)
 
 
 def _bar(title: str, total: int, done: int) -> Iterator[Callable[[], None]]:

@@ -99,14 +99,6 @@ def show(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def compact(count: float) -> str:
-    """1.7B for 1,711,376,384."""
-    for power, suffix in (15, None), (12, "T"), (9, "B"), (6, "M"), (3, "k"):
-        if count >= 10**power:
-            return f"{count / 10**power:.3g}{suffix}" if suffix else f"{count:.2g}"
-    return f"{count:g}"
-
-
 def latex_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """A tabular for the booktabs package."""
 

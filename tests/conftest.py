@@ -17,6 +17,8 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
+gc.set_threshold(100_000)  # As in the `capo` command.
+
 import pytest  # noqa: E402
 
 from capo_jax.console import log, warn_once  # noqa: E402

@@ -54,7 +54,8 @@ def plan(
     mesh, decoding = (", ".join(f"{a} {size}" for a, size in found[key].items()) for key in ("mesh", "decoding_mesh"))
     rows = {
         "parameters": f"{found['parameters']:,}, with {found['trainable_parameters']:,} trained for each annotator",
-        "devices": f"{found['devices']} ({mesh}), in {found['dtype']}, with {found['rows_per_device']} row(s) each",
+        "devices": f"{found['devices']} ({mesh}), in {found['dtype']}, with {found['rows_per_device']} row(s) each"
+        + " and remat" * found["remat"],
         **({"for decoding": decoding} if decoding != mesh else {}),
         **{
             name

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import glob
 import logging
 import os
@@ -19,6 +20,7 @@ _WITHOUT_MODELS = (
 
 
 def prepare(call: functools.partial[None]) -> None:
+    gc.set_threshold(100_000)  # At Python's 700, a third of an import or a trace goes to looking for cycles.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides, StoredWorkdir
-from capo_jax.console import listed, log, print_table
+from capo_jax.console import log
 from capo_jax.errors import CapoError
 
 if TYPE_CHECKING:
-    from capo_jax.compute import forecast
     from capo_jax.workdir.cells import Cell
     from capo_jax.workdir.folder import Workdir
     from capo_jax.workdir.results import Results
@@ -25,7 +24,6 @@ Replace = Annotated[bool, Option("--replace", help="Drop the folder's cells that
 def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Replace = False) -> None:
     """Train and evaluate one experiment."""
     from capo_jax.cli.configs import config_of
-    from capo_jax.report.table import print_results
     from capo_jax.sweeps.sweeps import run_experiment
     from capo_jax.training import hosts
 
@@ -33,7 +31,7 @@ def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Repl
     hosts.connect()
     found, cell = run_experiment(settings, workdir, pathlib.Path(config).stem, replace)
     if hosts.is_leader():
-        print_results(found, cell)
+        _print_results(found, [cell])
         place = f", as cell {cell.number}" if len(found.workdir.cells) > 1 else ""
         _report(found)
         log.info("\nAll metrics are in %s%s", found.workdir.root / "results.csv", place)
@@ -49,7 +47,6 @@ def sweep(
 ) -> None:
     """Run every cell of a grid."""
     from capo_jax.cli.configs import choose
-    from capo_jax.report.table import print_results
     from capo_jax.sweeps.worker import Worker
     from capo_jax.training import hosts
     from capo_jax.workdir.results import Results
@@ -58,7 +55,9 @@ def sweep(
         raise CapoError("Give --workdir. Only a dry run can do without.")
     planned, cells = choose(config, overrides, workdir, numbers)
     if dry_run:
-        _print_forecast(cells)
+        from capo_jax.cli.forecast import print_forecast
+
+        print_forecast(cells)
         if replace and workdir:
             _print_dropped(planned)
         return
@@ -67,14 +66,20 @@ def sweep(
     worker.run(cells)
     if worker.finished:
         found = worker.publish(replace)
-        for cell in worker.finished_in(found) if hosts.is_leader() else ():
-            print_results(found, cell)
+        _print_results(found, worker.finished_in(found) if hosts.is_leader() else [])
         if not numbers and hosts.is_leader():
             _conclude(planned, found)
     # Of the workers that each take some cells, the last to end writes the report.
     if numbers and hosts.is_leader() and _has_ended(planned):
         _conclude(planned, Results.read(planned))
     worker.raise_if_failed()
+
+
+def _print_results(found: Results, cells: list[Cell]) -> None:
+    from capo_jax.report.table import print_results
+
+    for cell in cells:
+        print_results(found, cell)
 
 
 def _conclude(planned: Workdir, found: Results) -> None:
@@ -139,40 +144,6 @@ def _report(found: Results, selection: str = "", sizes: tuple[float, ...] = ()) 
 
     path, sentences = write_report(found, selection, sizes)
     print("", *sentences, f"The report is {path}", sep="\n\n")
-
-
-def _print_forecast(cells: list[Cell]) -> None:
-    from capo_jax.compute import forecast
-    from capo_jax.pages import compact
-
-    def figures(cost: forecast.Cost) -> list[str]:
-        return [f"{cost.steps:,}", f"{cost.tokens:,}", f"{cost.flops:.2e}"]
-
-    forecasts, groups = forecast.forecast(cells)
-    rows = [
-        [
-            f.cell.number,
-            f.cell.title,
-            ", ".join(f"{name} of cell {i}" for name, i in f.shared.items()),
-            compact(f.parameters),
-            *figures(f.cost),
-        ]
-        for f in forecasts
-    ]
-    rows.append(["total", "", "", "", *figures(forecast.total([f.cost for f in forecasts]))])
-    print_table(["cell", "settings", "shares", "parameters", "steps", "tokens", "FLOPs"], rows, text_columns=3)
-    print("\nOf training and the reference pass, summed over annotators. A shared step counts in its first cell.")
-    if most := max(cell.settings["tune.max_trials"] * bool(cell.settings["tune.keys"]) for cell in cells):
-        print(f"Tuning is not counted. It trains each method of the first seed up to {most} times.")
-    if not all(f.is_whole for f in forecasts):
-        print("Label models and their explainers are not counted.")
-    print("\nOn this machine's devices, one worker would run these groups, each as one program. Scoring is left out.\n")
-    shown = [own for own in groups if own.steps[0].title != "score"]
-    rows = [
-        [number, listed(list(dict.fromkeys(s.role for s in steps))), listed(list(map(str, having))), len(steps)]
-        for number, (steps, having) in enumerate(shown, start=1)
-    ]
-    print_table(["group", "of", "for cells", "together"], rows, text_columns=3)
 
 
 def _print_dropped(planned: Workdir) -> None:

@@ -233,7 +233,7 @@ class Benchmark:
 
     def _streams(self, method: Trained, epochs: float) -> list[RowStream]:
         steps = self._steps(method)
-        pairs = zip(steps, trimmed_rows(steps, self.context, with_reference=False), strict=True)
+        pairs = zip(steps, trimmed_rows(steps, self.context), strict=True)
         return [dataclasses.replace(step.optimizer.stream(rows), epochs=epochs) for step, rows in pairs]
 
     def _trainer(self, method: Trained) -> Trainer:

@@ -26,8 +26,10 @@ def time_cell(run: Callable[[str], object]) -> Record:
 
 
 def _stages(workdir: pathlib.Path, activity: Activity) -> Iterator[Record]:
-    """A kind of step ends when its last marker is written, and the next then begins."""
+    """A kind of step ends when its last marker is written, and the next then begins. Only the last scoring runs alone."""
     markers, start = sorted(workdir.glob("stages/*/done.json"), key=os.path.getmtime), 0.0
+    last = max(place for place, marker in enumerate(markers) if not marker.parent.name.startswith("score-"))
+    markers = [own for place, own in enumerate(markers) if place > last or not own.parent.name.startswith("score-")]
     for name, group in itertools.groupby(markers, lambda marker: marker.parent.name.rpartition("-")[0]):
         own = list(group)
         records, end = list(map(storage.read_json, own)), os.path.getmtime(own[-1])

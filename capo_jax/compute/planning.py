@@ -18,6 +18,7 @@ from capo_jax.methods.decoder.decoding import Sampling
 from capo_jax.methods.decoder.train import Train
 from capo_jax.methods.decoder.trained import CAPO, SFT
 from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.inputs import Library
 from capo_jax.models import axes
 from capo_jax.settings.config import Settings
 from capo_jax.storage import Record
@@ -26,13 +27,13 @@ from capo_jax.training.generation import DecodeRequest
 from capo_jax.training.inference import Runner
 
 
-def experiment_for(settings: Settings, is_elsewhere: bool) -> Experiment:
+def experiment_for(settings: Settings, is_elsewhere: bool, library: Library | None = None) -> Experiment:
     """`is_elsewhere` settles what the config leaves to the device as an accelerator would."""
     if is_elsewhere and settings["model.dtype"] == "auto":
         settings = settings | {"model.dtype": "bfloat16"}
     if is_elsewhere or _given_devices(settings):
         settings = settings | {"batch.microbatches": settings["batch.microbatches"] or 1}
-    return forecast.dry_experiment(settings)
+    return forecast.dry_experiment(settings, library)
 
 
 def mesh_for(experiment: Experiment, topology: Topology, memory: float, is_abstract: bool = False) -> Any:
@@ -46,13 +47,11 @@ def mesh_for(experiment: Experiment, topology: Topology, memory: float, is_abstr
 
 def programs_of(experiment: Experiment, mesh: Any, memory: float | None) -> dict[str, Any]:
     """The SFT step, the CAPO step if the config has one, the scorer and the decoder."""
-    cell, config, backbone = experiment.inputs, experiment.config, experiment.subject
-    has_pairs, context = (
-        any(isinstance(step, Train) and step.prefers for step in experiment.own_steps),
-        forecast.context_of(experiment),
-    )
+    cell, config = experiment.inputs, experiment.config
+    context = forecast.context_of(experiment, (mesh, memory))
+    backbone, has_pairs = cell.model.on(context), any(isinstance(s, Train) and s.prefers for s in experiment.own_steps)
     methods, shape = [SFT, CAPO] if has_pairs else [SFT], (config.batch.row_length, config.capo.max_contrasts)
-    annotators, policy = cell.annotators[: backbone.adapters_at_once(config.batch.rows, mesh, memory)], backbone.policy
+    annotators, policy = cell.annotators[: backbone.adapters_at_once(config.batch.rows)], backbone.policy
     recipes = {method.name: method.step(cell, annotators[0]).recipe(context, len(annotators)) for method in methods}
     steps = {name: TrainStep(recipe, len(annotators), *shape, mesh) for name, recipe in recipes.items()}
 
@@ -62,18 +61,16 @@ def programs_of(experiment: Experiment, mesh: Any, memory: float | None) -> dict
 
     weights = placement.frozen_shapes(policy, mesh), axes.place(policy.declare(), jnp.float32, mesh)
     sizes = config.batch.row_length, config.eval.rows_per_device, config.eval.prompts_per_device
-    runner = Runner(
-        policy, *weights, mesh, *sizes, adapters_at_once=backbone.adapters_at_once(1, mesh, memory), memory=memory
-    )
+    runner = Runner(policy, *weights, mesh, *sizes, adapters_at_once=backbone.adapters_at_once(), memory=memory)
     decoding = Decoding(runner, list(filter(None, map(prompts, annotators))), config.data.max_response_tokens)
     return {**steps, "scoring": Scoring(runner), **({"decoding": decoding} if decoding.prompts else {})}
 
 
-def smallest_fitting(settings: Settings, topologies: Sequence[Topology]) -> Topology:
+def smallest_fitting(settings: Settings, topologies: Sequence[Topology], library: Library | None = None) -> Topology:
     """By the estimate, with room for decoding's copy of the weights. Of one topology, that one."""
     if len(topologies) == 1:
         return topologies[0]
-    experiment, given = experiment_for(settings, is_elsewhere=True), _given_devices(settings) or 1
+    experiment, given = experiment_for(settings, True, library), _given_devices(settings) or 1
     is_fixed = settings["mesh.data"] and settings["mesh.fsdp"]
     for topology in topologies:
         if topology.chips % given or (is_fixed and topology.chips != given):
@@ -96,7 +93,7 @@ def make_plan(
     experiment = experiment_for(settings, is_elsewhere=bool(topology or memory))
     if experiment.subject.model.is_encoder:
         raise CapoError("A plan is for training a decoder, and this config has only label models.")
-    costs = list(forecast.step_costs(experiment, {}).values())
+    costs = list(forecast.step_costs(experiment).values())
     if None in costs:
         log.warning("Label models and their explainers are not counted.")
     backbone = experiment.subject
@@ -126,6 +123,7 @@ def make_plan(
         "mesh": dict(mesh.shape),
         "decoding_mesh": dict((decoding.mesh if decoding else mesh).shape),
         "rows_per_device": programs["sft"].rows_per_device,
+        "remat": programs["sft"].recipe.policy.model.remat,
         "memory_source": "compiler" if topology else "estimate",
         "bytes_per_step": {name: size for name, (size, _) in measured.items() if isinstance(programs[name], TrainStep)},
         "bytes_per_program": {name: size for name, (size, _) in measured.items()},

@@ -54,6 +54,9 @@ def find_topologies(name: str) -> list[Topology]:
     return found
 
 
+def chip_of(device_kind: str) -> Gpu | Tpu | None:
+    return max((chip for chip in CHIPS.values() if chip.kind in device_kind), key=lambda c: len(c.kind), default=None)
+
+
 def peak_flops_of(device_kind: str) -> float | None:
-    matching = [chip for chip in CHIPS.values() if chip.kind in device_kind]
-    return max(matching, key=lambda chip: len(chip.kind)).peak_flops if matching else None
+    return chip.peak_flops if (chip := chip_of(device_kind)) else None

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax import seeds
 from capo_jax.data import crowds
@@ -62,6 +61,8 @@ class History:
 
     @functools.cached_property
     def _index(self) -> tuple:
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
         vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
         return vectorizer, vectorizer.fit_transform([" ".join(item.inputs.values()) for item in self.items])
 

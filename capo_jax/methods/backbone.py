@@ -162,6 +162,8 @@ class Backbone:
 
     @functools.cached_property
     def mesh(self) -> Mesh:
+        if self.execution.described:
+            return self.execution.described[0]
         sizes = self.mesh_sizes(len(self.devices or jax.devices()), self.memory)
         return meshes.make_mesh(**sizes, devices=self.devices)
 
@@ -174,12 +176,14 @@ class Backbone:
         return sizes | {"fsdp": 1} if placement.fits_whole(weight_bytes, memory) else sizes
 
     @functools.cached_property
-    def memory(self) -> int | None:
+    def memory(self) -> float | None:
+        if self.execution.described:
+            return self.execution.described[1]
         return placement.memory_of((self.devices or jax.local_devices())[0])
 
     @functools.cached_property
     def policy(self) -> Policy:
-        model, remat = self.model, self.execution.remat
+        model, remat = self.model, self.execution.remat is True
         if model.is_encoder:
             return Policy(self.source.build(ENCODERS, remat=remat))
         built = self.source.build(dtype=jnp.dtype(model.dtype), remat=remat)
@@ -218,20 +222,26 @@ class Backbone:
             return _lora_drawer(self.policy, self.mesh)(seed)
         return axes.as_adapter({"params": self.load(jnp.float32)}, self.policy.declare(), self.mesh)
 
-    def adapters_at_once(self, rows: int = 1, mesh: Any = None, memory: float | None = None) -> int:
-        """With so many `rows` each, on its own devices or on those described. Whole models take their turns."""
+    def adapters_at_once(self, rows: int = 1) -> int:
+        """With so many `rows` each. Whole models take their turns."""
         own = self.execution
         if not self.model.rank or own.adapters:
             return own.adapters if self.model.rank else 1
-        mesh, memory = (mesh, memory) if mesh else (self.mesh, self.memory)
-        return placement.adapters_that_fit(self.policy, mesh, memory, rows, own.row_length, own.microbatches)
+        return placement.adapters_that_fit(self.policy, self.mesh, self.memory, rows, own.row_length, own.microbatches)
 
     def recipe(self, objective: Loss, adapters: int, rows: int, *update: Any) -> Recipe:
         """By default an accelerator takes the whole batch at once. One row fills a CPU, and more only take memory."""
         parts = self.execution.microbatches
         if not parts and meshes.is_cpu(self.mesh):
             parts = math.ceil(adapters * rows / meshes.batch_shards(self.mesh))
-        return Recipe(self.policy, objective, rows, parts or 1, *update)
+        recipe = Recipe(self.policy, objective, rows, parts or 1, *update)
+        if self.execution.remat != "auto":
+            return recipe
+        at_once = recipe.batch_rows(adapters, self.mesh) // meshes.batch_shards(self.mesh) // recipe.microbatches
+        size = adapters, at_once, self.execution.row_length
+        return dataclasses.replace(
+            recipe, policy=placement.with_needed_remat(self.policy, self.mesh, self.memory, *size)
+        )
 
     def trainer(self, recipe: Recipe, base: Tree) -> Trainer:
         return Trainer(recipe, base, self.mesh, self.execution.checkpoint_every)

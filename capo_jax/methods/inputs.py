@@ -55,8 +55,10 @@ class Library:
         self.corpus, self.source = functools.cache(self._corpus), functools.cache(self._source)
         self.encoder, self.codec = functools.cache(self._encoder), functools.cache(self._codec)
 
-    def _corpus(self, source: str, options: ReadOptions, fold: int, folds: int, test: str, order: str) -> Corpus:
-        corpus = self.given or load_corpus(source, options)
+    def _corpus(
+        self, source: str, options: ReadOptions, fold: int, folds: int, test: str, order: str, contrasts: str
+    ) -> Corpus:
+        corpus = self.given or load_corpus(source, options, needs_contrasts=contrasts == "people")
         corpus = corpus.fold(fold, folds) if folds else corpus
         corpus = tested_on(corpus, test, options) if test else corpus
         if order == "explanation_first":
@@ -208,7 +210,8 @@ class Inputs:
     @functools.cached_property
     def _data(self) -> tuple:
         data = self.config.data
-        return data.source, ReadOptions.of(data), data.fold, data.folds, self.config.eval.source, data.order
+        splitting = data.fold, data.folds, self.config.eval.source
+        return data.source, ReadOptions.of(data), *splitting, data.order, self.config.capo.contrast_source
 
 
 def by_owner(items: Any) -> dict[str, Items]:

@@ -62,6 +62,7 @@ class Score(Step):
 
     method: str
     split: str
+    is_on_host = True
 
     @property
     def role(self) -> str:

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from capo_jax import pages
+from capo_jax.console import compact
 from capo_jax.data import crowds
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.statistics.intervals import Interval
@@ -75,7 +76,7 @@ class LogAxis:
             steps = (1, 1.5, 2, 3, 5, 7) if self.span < 5 else (1, 3) if self.span < 300 else (1,)
             axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
         is_size = self.label == "parameters"
-        axes.xaxis.set_major_formatter(lambda value, _: pages.compact(value) if is_size else f"{value:.2g}")
+        axes.xaxis.set_major_formatter(lambda value, _: compact(value) if is_size else f"{value:.2g}")
         axes.xaxis.set_minor_locator(ticker.NullLocator())
 
 
@@ -186,7 +187,7 @@ def trade_off(findings: Findings) -> Figure:
                 _draw(axes, [nll], [attribution], linestyle="none", color=colour_of(findings, method), marker=marker)
                 if (METHODS[method].controls or method in dict(findings.claims).values()) and not math.isnan(nll):
                     style = {"textcoords": "offset points", "fontsize": 7, "color": colour_of(findings, method)}
-                    axes.annotate(pages.compact(rung.parameters), (nll, attribution.estimate), (4, rise), **style)
+                    axes.annotate(compact(rung.parameters), (nll, attribution.estimate), (4, rise), **style)
     _human_level(axes, findings, "attribution")
     axes.set(xlabel="held-out NLL, nats a token", ylabel="attribution")
     _legend(figure, findings, _colours(findings, methods))

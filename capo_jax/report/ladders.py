@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from capo_jax import pages
+from capo_jax.console import compact
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.evaluation.statistics import intervals
@@ -288,7 +288,7 @@ class Findings:
 
 
 def shown_amount(examples: float, tokens: float) -> str:
-    return f"{examples:,.0f} examples" + ("" if math.isnan(tokens) else f" ({pages.compact(round(tokens))} tokens)")
+    return f"{examples:,.0f} examples" + ("" if math.isnan(tokens) else f" ({compact(round(tokens))} tokens)")
 
 
 def _answers(cells: Group) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from capo_jax import pages
+from capo_jax.console import compact
 from capo_jax.report import comparisons, figures
 from capo_jax.report.ladders import Findings, Ladder, Rung
 from capo_jax.scaling.laws import Estimate, Law, Point, why_no_law
@@ -120,7 +121,7 @@ def sentences(series: Series, sizes: Sequence[float]) -> Iterator[str]:
     if not law.coefficients.get("size_exponent", 1):
         parts.append("It does not fall with size.")
     if not math.isnan((test := law.backtest).predicted):
-        largest = [f"{pages.compact(test.parameters)} parameters"] * ("size_exponent" in law.coefficients)
+        largest = [f"{compact(test.parameters)} parameters"] * ("size_exponent" in law.coefficients)
         largest += [f"{test.examples:,.0f} examples"] * ("data_exponent" in law.coefficients)
         parts.append(
             f"Fitted without its largest runs, it gives {test.predicted:.3f} for {' and '.join(largest)}, "
@@ -133,7 +134,7 @@ def sentences(series: Series, sizes: Sequence[float]) -> Iterator[str]:
         if row["metric"] == "nll" and row["of"] in (method, gap):
             sign = "+" * (row["of"] == gap)
             figure = f"{row['value']:{sign}.3f} [{row['low']:{sign}.3f}, {row['high']:{sign}.3f}]"
-            parts.append(f"At {pages.compact(row['parameters'])}, it predicts {figure} for {row['of']}.")
+            parts.append(f"At {compact(row['parameters'])}, it predicts {figure} for {row['of']}.")
     yield " ".join(parts)
 
 

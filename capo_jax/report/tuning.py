@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capo_jax import pages
+from capo_jax.console import compact
 from capo_jax.report.figures import LogAxis
 from capo_jax.report.ladders import Ladder
 from capo_jax.storage import Record
@@ -79,7 +80,7 @@ def _draw_losses(axes: Any, rows: pd.DataFrame, colours: dict[int, Any]) -> None
     rows = rows.assign(value=rows.value.mask(rows.value > _WORST_SHOWN * rows.value[rows.chosen].abs().max()))
     for place, (size, own) in enumerate(rows.groupby("parameters")):
         style, line = {"color": colours[size]}, own.groupby("setting").value.min().dropna()
-        axes.plot(line.index, line, linewidth=1.2, label=pages.compact(size), **style)
+        axes.plot(line.index, line, linewidth=1.2, label=compact(size), **style)
         axes.plot(own.setting, own.value, "o", markersize=2.5, **style)
         axes.plot(own.setting[own.chosen], own.value[own.chosen], "o", markersize=8, markerfacecolor="none", **style)
         lost = own.setting[own.value.isna()]

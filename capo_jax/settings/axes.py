@@ -1,12 +1,22 @@
 """The axes of a sweep. An axis is a list of settings, one for each of its points."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from capo_jax.errors import CapoError
 
 Axis = Sequence[Mapping[str, Any]]
+
+MOST_CELLS = 10_000
+
+
+def check_size(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise CapoError(
+            f"A sweep can have {MOST_CELLS:,} cells, and this has more. Split it, or search with tune.keys."
+        )
 
 
 def axis(key: str, values: Iterable[Any]) -> list[dict[str, Any]]:
@@ -18,6 +28,7 @@ def axis(key: str, values: Iterable[Any]) -> list[dict[str, Any]]:
 
 def grid(*axes: Axis) -> list[dict[str, Any]]:
     """Every combination. The last axis varies fastest."""
+    check_size(math.prod(map(len, axes)))
     return [_merge(points) for points in itertools.product(*axes)]
 
 

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import importlib.resources
+import itertools
 import math
 import pathlib
 import runpy
@@ -16,6 +17,7 @@ from capo_jax import storage
 from capo_jax.data import given
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
+from capo_jax.settings.axes import MOST_CELLS, check_size
 
 Settings = dict[str, Any]  # From a dotted key, such as "capo.beta", to its value.
 
@@ -39,7 +41,7 @@ DEFAULTS: Settings = {
     "model.family": "",
     "model.chat_template": "auto",
     "model.dtype": "auto",
-    "model.remat": False,
+    "model.remat": "auto",
     "lora.rank": 16,
     "lora.alpha": 32.0,
     "lora.targets": (),
@@ -139,7 +141,7 @@ EXECUTION = (
 )
 _SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
 _NUMBER_LISTS = ("eval.temperatures",)
-_SWITCHES = ("model.chat_template",)  # Each is True, False or "auto".
+_SWITCHES = ("model.chat_template", "model.remat")  # Each is True, False or "auto".
 
 
 class Key(NamedTuple):
@@ -272,7 +274,9 @@ def read_config_file(name: str) -> ConfigFile:
         get_config: Callable[[], ConfigDict] = module.get("get_config") or _missing
         own = flatten(get_config())
         settings = flatten(make_config(flatten(default_config()) | own))
-        cells = [{k: _typed(k, v) for k, v in cell.items()} for cell in module.get("get_sweep", lambda: [{}])()]
+        listed = list(itertools.islice(module.get("get_sweep", lambda: [{}])(), MOST_CELLS + 1))
+        check_size(len(listed))
+        cells = [{key: _typed(key, value) for key, value in cell.items()} for cell in listed]
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         cause = " ".join(str(error.args[0] if isinstance(error, KeyError) else error).split())

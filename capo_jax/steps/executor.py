@@ -1,15 +1,17 @@
 """Runs the steps that are ready, in groups that each take one program. Any number of workers can share a graph."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 
 from capo_jax import storage
-from capo_jax.console import log
+from capo_jax.console import log, without_bars
 from capo_jax.errors import CapoError, Preempted, RunError
 from capo_jax.steps.leases import Lease, LeaseLost
 from capo_jax.steps.step import Step, title_of
@@ -30,9 +32,8 @@ def ready(graph: Graph, done: Collection[str]) -> Iterator[tuple[list[Step], Exe
     return ((steps, key[-1]) for key, steps in alike.items())
 
 
-def groups(graph: Graph, store: Store) -> Iterator[list[Step]]:
-    """Those that a lone worker would run in an empty folder."""
-    done: set[str] = set()
+def groups(graph: Graph, store: Store, done: set[str]) -> Iterator[list[Step]]:
+    """Those that a lone worker would run. Their names join `done`."""
     while first := next(ready(graph, done), None):
         steps, execution = first
         yield (group := steps[: steps[0].group_size(Context(store, execution))])
@@ -53,27 +54,57 @@ class Executor:
     done: set[str] = dataclasses.field(default_factory=set)
     failed: dict[str, Exception] = dataclasses.field(default_factory=dict)
     _halved: dict[str, int] = dataclasses.field(default_factory=dict)  # The size of group that a step may try next.
+    _aside: "_Aside | None" = None
+    _has_run: bool = False
 
     def look(self, steps: Iterable[Step]) -> None:
         """Learns which of them are done."""
         unknown = [step for step in steps if step.name not in self.done]
         self.done.update(hosts.on_leader(lambda: [step.name for step in unknown if self.store.is_done(step)]))
 
-    def advance(self, graph: Graph) -> bool:
-        """Runs one group. Returns False if nothing has changed, since other workers have all that is ready."""
-        known = len(self.done)
-        for steps, execution in ready(graph, self.done):
-            steps, context = [step for step in steps if step.name not in self.failed], Context(self.store, execution)
-            size = steps and (self._halved.get(steps[0].name) or steps[0].group_size(context))
-            if attempts := size and self._claim(steps, size):
-                try:
-                    self._run(attempts, context)
-                finally:
-                    for lease in filter(None, (attempt.lease for attempt in attempts)):
-                        lease.release()
-            if attempts or len(self.done) > known:
-                return True
-        return False
+    def advance(self, graph: Graph, has_more: bool = False) -> bool:
+        """Runs one group. Returns False if nothing has changed, since others have all that is ready.
+
+        While the device has work, or the caller `has_more` for it, the host's steps run in a thread.
+        """
+        hosts.stop_if_asked()
+        if self._aside and self._aside.ended.done() and self.collect():
+            return True
+        waiting = [
+            (own, execution)
+            for steps, execution in ready(graph, self.done)
+            if (own := [step for step in steps if step.name not in self.failed])
+        ]
+        of_host = {step: execution for steps, execution in waiting for step in steps if step.is_on_host}
+        of_device = [own for own in waiting if not own[0][0].is_on_host]
+        if of_host and (of_device or has_more) and self._has_run and not self._aside and jax.process_count() == 1:
+            self._aside = _Aside(Executor(self.store, done=set(self.done)), of_host)
+        if any(self.run_group(*own) for own in (of_device if self._aside else waiting)):
+            return True
+        while self._aside and not has_more and not concurrent.futures.wait([self._aside.ended], timeout=0.1).done:
+            hosts.stop_if_asked()
+        return not has_more and self.collect()
+
+    def collect(self) -> bool:
+        """Ends the thread after the step that it is on. Returns whether it has changed anything."""
+        aside, self._aside, known = self._aside, None, len(self.done) + len(self.failed)
+        if aside:
+            aside.is_wanted.clear()
+            aside.ended.result()
+            self.done, self.failed = self.done | aside.executor.done, self.failed | aside.executor.failed
+        return len(self.done) + len(self.failed) > known
+
+    def run_group(self, steps: Sequence[Step], execution: Execution) -> bool:
+        """As many of `steps` as fit. Returns False if other workers have them all."""
+        known, context = len(self.done), Context(self.store, execution)
+        if attempts := self._claim(steps, self._halved.get(steps[0].name) or steps[0].group_size(context)):
+            try:
+                self._run(attempts, context)
+            finally:
+                for lease in filter(None, (attempt.lease for attempt in attempts)):
+                    lease.release()
+            self._has_run = True
+        return bool(attempts) or len(self.done) > known
 
     def _claim(self, steps: Sequence[Step], size: int) -> list[Attempt]:
         """Up to `size` of them, which no other worker has or has finished."""
@@ -109,7 +140,6 @@ class Executor:
         ]
 
     def _run(self, attempts: Sequence[Attempt], context: Context) -> None:
-        hosts.stop_if_asked()
         steps, start = [attempt.step for attempt in attempts], time.monotonic()
         try:
             outcomes = list(type(steps[0]).run(attempts, context))
@@ -138,3 +168,18 @@ class Executor:
         else:
             self.failed |= dict.fromkeys((step.name for step in steps), error)
             self._halved.clear()
+
+
+class _Aside:
+    """Steps that a thread runs in turn, through an executor of its own."""
+
+    def __init__(self, executor: Executor, steps: Graph) -> None:
+        self.executor, self.is_wanted = executor, threading.Event()
+        self.is_wanted.set()
+        pool = concurrent.futures.ThreadPoolExecutor(1, initializer=without_bars)
+        self.ended = pool.submit(self._run, steps)
+        pool.shutdown(wait=False)
+
+    def _run(self, steps: Graph) -> None:
+        for step in (step for step in steps if self.is_wanted.is_set()):
+            self.executor.run_group([step], steps[step])

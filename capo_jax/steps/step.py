@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from capo_jax import storage
 from capo_jax.console import listed
@@ -53,10 +53,12 @@ class Step(Value):
     Attributes:
         title: Starts the name of its folder.
         owner: The annotator, member or split that it works for.
+        is_on_host: It hardly needs the device, so it can run while other steps have that.
     """
 
     title: str
     owner: str
+    is_on_host: ClassVar[bool] = False
 
     @classmethod
     def run(cls, attempts: Sequence["Attempt"], context: "Context") -> Iterable[Record | CapoError]:

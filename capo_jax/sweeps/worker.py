@@ -42,7 +42,9 @@ def describe(error: Exception) -> str:
     if storage.is_full_disk(error):
         return f"The disk is full: {error}. {storage.FULL_DISK}"
     if "RESOURCE_EXHAUSTED" in str(error):
-        return "The device is out of memory. Set model.remat or raise batch.microbatches; `capo plan` says what fits."
+        return (
+            "The device is out of memory. Lower batch.adapters or raise batch.microbatches; `capo plan` says what fits."
+        )
     return f"{type(error).__name__}: {error}"
 
 
@@ -66,7 +68,7 @@ class Worker:
         waiting = by_model(cells)
         with hosts.deferring_sigterm(), self._leaving():
             while waiting or self._open:
-                if self._close_ended() or self._executor.advance(self._graph()):
+                if self._close_ended() or self._executor.advance(self._graph(), has_more=bool(waiting)):
                     self._publish_if_due(has_more=bool(waiting or self._open))
                 elif waiting:
                     gc.collect()  # Frees the last model's weights before the next loads its own.
@@ -219,6 +221,7 @@ class Worker:
                 self._leave(own, state, describe(error) if isinstance(error, Exception) else "")
             raise
         finally:
+            self._executor.collect()
             if self._presence:
                 self._presence.release()
                 with contextlib.suppress(OSError):

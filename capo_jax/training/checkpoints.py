@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import safetensors.numpy
-from etils import epath
+from etils import epath, epy
 
 from capo_jax import storage
 from capo_jax.console import log
@@ -21,6 +20,9 @@ from capo_jax.errors import Damaged, RunError
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts, meshes
 from capo_jax.training.step import State
+
+with epy.lazy_imports():
+    import orbax.checkpoint as ocp
 
 _KEPT = 2  # The newest, and one to fall back on.
 _LIGHT_FILE = "adapter.safetensors"
@@ -41,7 +43,7 @@ class Checkpoints:
         self.best: int | None = None  # A step whose checkpoint outlasts the newer ones.
 
     @functools.cached_property
-    def _checkpointer(self) -> ocp.AsyncCheckpointer:
+    def _checkpointer(self) -> "ocp.AsyncCheckpointer":
         # Adapters save at the same time, so their hosts need barriers of different names.
         barriers = ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=storage.digest(str(self.folder)))
         return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=barriers)

@@ -1,6 +1,6 @@
 """The settings that say how a result is reached, and never what it is. No step's name depends on them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Execution(NamedTuple):
@@ -10,10 +10,11 @@ class Execution(NamedTuple):
         adapters: The most in one group. 0 is as many as memory allows.
         row_length: Of the rows that are scored.
         contrast_slots: Rows have room for this many, so that SFT and CAPO share a compiled step.
+        described: For a plan, a mesh and the bytes of each of its devices, in the place of this machine's.
     """
 
     mesh: tuple[int, int, int] = (0, 0, 1)
-    remat: bool = False
+    remat: bool | str = "auto"
     microbatches: int = 0
     adapters: int = 0
     checkpoint_every: int = 50
@@ -22,3 +23,4 @@ class Execution(NamedTuple):
     prompts_per_device: int = 8
     row_length: int = 512
     contrast_slots: int = 8
+    described: tuple[Any, float | None] | None = None

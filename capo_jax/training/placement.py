@@ -3,6 +3,7 @@
 Weights that are split over `fsdp` are gathered for every pass. A training step can afford that, and a token cannot.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -69,6 +70,15 @@ def adapters_that_fit(policy: Policy, mesh: Any, memory: float | None, rows: int
     free = ESTIMATE_SHARE * (memory or _CPU_MEMORY) - bytes_on_a_device(frozen_shapes(policy, mesh)) - fixed
     fewest = math.ceil(shards / rows)
     return max(int(min(free / each, _MOST_ADAPTERS)) // fewest, 1) * fewest
+
+
+def with_needed_remat(policy: Policy, mesh: Any, memory: float | None, adapters: int, rows: int, length: int) -> Policy:
+    """It costs a third more arithmetic, so it is on only if a pass over `rows` rows a device would not fit without."""
+    state = 4 * bytes_on_a_device(axes.place(policy.declare(adapters), jnp.float32, mesh))
+    held = state + bytes_on_a_device(frozen_shapes(policy, mesh)) if memory else 0  # A CPU's limit is only nominal.
+    if held + pass_bytes(policy, mesh, rows, length, trains=True) <= ESTIMATE_SHARE * (memory or _CPU_MEMORY):
+        return policy
+    return dataclasses.replace(policy, model=policy.model.clone(remat=True))
 
 
 def shapes_on(mesh: Mesh, model: Transformer, tree: Tree) -> Tree:

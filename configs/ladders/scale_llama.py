@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    small = axis("model.name", [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")])
+    ungated = axis("model.name", [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")])
     gated = ("Llama-3.2-1B", "Llama-3.2-3B", "Llama-2-7b-hf", "Llama-3.1-8B")
     large = axis("model.name", [f"meta-llama/{name}" for name in gated])
-    return grid(small + grid(large, [{"model.remat": True}]), axis("seed", range(3)))
+    return grid(ungated + large, axis("seed", range(3)))

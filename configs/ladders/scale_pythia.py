@@ -11,6 +11,5 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    small = axis("model.name", [f"EleutherAI/pythia-{size}" for size in ("14m", "31m", "70m", "160m", "410m")])
-    large = axis("model.name", [f"EleutherAI/pythia-{size}" for size in ("1b", "1.4b", "2.8b", "6.9b", "12b")])
-    return grid(small + grid(large, [{"model.remat": True}]), axis("seed", range(3)))
+    sizes = ("14m", "31m", "70m", "160m", "410m", "1b", "1.4b", "2.8b", "6.9b", "12b")
+    return grid(axis("model.name", [f"EleutherAI/pythia-{size}" for size in sizes]), axis("seed", range(3)))

@@ -11,6 +11,5 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    small = axis("model.name", ["Qwen/Qwen2.5-0.5B"])
-    large = axis("model.name", [f"Qwen/Qwen2.5-{size}" for size in ("1.5B", "3B", "7B", "14B")])
-    return grid(small + grid(large, [{"model.remat": True}]), axis("seed", range(3)))
+    sizes = ("0.5B", "1.5B", "3B", "7B", "14B")
+    return grid(axis("model.name", [f"Qwen/Qwen2.5-{size}" for size in sizes]), axis("seed", range(3)))

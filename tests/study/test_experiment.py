@@ -131,7 +131,7 @@ def test_an_annotators_steps_do_not_depend_on_who_else_is_a_target():
 
 def stream(own, method, owner="Ann1"):
     step = TABLE[method].step(own.inputs, owner)
-    return step.optimizer.stream(step.rows(context_of(own), with_reference=False))
+    return step.optimizer.stream(step.rows(context_of(own)))
 
 
 def targets(row):

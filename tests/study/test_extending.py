@@ -226,7 +226,10 @@ def test_an_example_runs_from_its_own_file(name, finished_run, tmp_path):
         assert 0.5 < high - low < 1.501
     elif name == "method":
         assert cli.main(["report", str(tmp_path / "w")]) == 0
-        assert "between capo_disputed and sft_disputed" in (tmp_path / "w/report/index.html").read_text()
+        verdict = (
+            r"On demo \(test\)[^.]*capo_disputed.*held-out NLL.*sft_disputed|NLL between capo_disputed and sft_disputed"
+        )
+        assert re.search(verdict, (tmp_path / "w/report/index.html").read_text())
     assert ("length_gap" in set(run.results.metric)) == (name == "metric")
 
 

@@ -65,7 +65,7 @@ def test_a_gpus_float32_peak_is_what_its_lanes_give(name):
 
 def test_matched_baselines_leave_no_training_uncounted():
     matched = forecast.dry_experiment(flatten(load_config(support.LEAN, {"methods": ("sft_matched", "capo")})))
-    assert None not in forecast.step_costs(matched, {}).values()
+    assert None not in forecast.step_costs(matched).values()
 
 
 @pytest.mark.parametrize(("name", "chips"), [("v4-8", 4), ("v5litepod-16", 16), ("v5p-32", 16), ("H100-6", 6)])

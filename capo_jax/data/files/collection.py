@@ -164,7 +164,8 @@ class Collection:
             raise Unclear(
                 f"{source}: no item has two annotators. Name the columns with data.annotator_column and "
                 f"data.input_columns. If each file is one annotator's, set data.annotator_column={BY_FILE}. "
-                f"If people did label different items, set data.item_column, to a column or to {BY_INPUTS}.",
+                f"If people did label different items, set data.item_column, to a column or to {BY_INPUTS}. "
+                "If each item truly has one annotator, set capo.contrast_source=samples.",
                 **({"annotator_column": BY_FILE} if len(self.columns) > 1 == len(self._people) else {}),
             )
 

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import sacrebleu
-from rouge_score.rouge_scorer import RougeScorer
-from scipy import special
+import scipy
+from etils import epy
 
 from capo_jax import seeds
 from capo_jax.data import crowds
@@ -22,8 +21,9 @@ from capo_jax.evaluation.metrics import attribution, labels, style
 from capo_jax.evaluation.metrics.fitted import Fitted
 from capo_jax.evaluation.predictions import Likelihood, Prediction
 
-# The library's own tokenizer drops every letter outside ASCII.
-_ROUGE = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=types.SimpleNamespace(tokenize=words))
+with epy.lazy_imports():
+    import sacrebleu
+    from rouge_score import rouge_scorer
 
 
 class Case(NamedTuple):
@@ -102,7 +102,7 @@ class ItemAnswer:
     def author_log_loss(self) -> np.ndarray:
         """For each of those responses, minus the log of its own model's share of all the models' likelihoods."""
         logprobs_MR = np.array([self._logprobs(answer.likelihoods) for answer in (self, *self.others)])
-        return special.logsumexp(logprobs_MR, axis=0) - logprobs_MR[0]
+        return scipy.special.logsumexp(logprobs_MR, axis=0) - logprobs_MR[0]
 
     def personal_bits(self) -> np.ndarray | float:
         """For each of those responses, the bits that their model saves against the pooled one."""
@@ -140,7 +140,11 @@ class ItemAnswer:
     @functools.cached_property
     def rouge(self) -> dict[str, float]:
         """The mean over texts of the F1 against the closest reference."""
-        scores = [_ROUGE.score_multi(self.references, text) for text in self.texts]
+        # The library's own tokenizer drops every letter outside ASCII.
+        scorer = rouge_scorer.RougeScorer(
+            ["rouge1", "rouge2", "rougeL"], tokenizer=types.SimpleNamespace(tokenize=words)
+        )
+        scores = [scorer.score_multi(self.references, text) for text in self.texts]
         return {kind: float(np.mean([score[kind].fmeasure for score in scores])) for kind in scores[0]}
 
     def similarity(self) -> float:

@@ -1,21 +1,25 @@
 """Classifiers that tell who wrote an explanation. They are fitted on human text only."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import threadpoolctl
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
-from sklearn.linear_model import LogisticRegression
+from etils import epy
 
 from capo_jax.data.words import without_punctuation
+
+with epy.lazy_imports():
+    from sklearn import linear_model
+    from sklearn.feature_extraction import text as extraction
 
 Embed = Callable[[Sequence[str]], np.ndarray]
 Featurize = Callable[[Sequence[str]], Any]  # Gives a row for each text, dense or sparse.
 
 GROUP_DRAWS = 200
 
-_THREAD_POOLS = threadpoolctl.ThreadpoolController()  # Finding them takes longer than a small fit.
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)  # Finding them takes longer than a small fit.
 
 
 def plain(text: str) -> str:
@@ -23,13 +27,15 @@ def plain(text: str) -> str:
     return " ".join(without_punctuation(text.lower()).split())
 
 
-def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray, balanced: bool = False) -> LogisticRegression:
+def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray, balanced: bool = False) -> Any:
     """If `balanced`, each author counts the same, however many texts they have."""
-    classifier = LogisticRegression(C=10, solver="newton-cg", class_weight="balanced" if balanced else None)
+    classifier = linear_model.LogisticRegression(
+        C=10, solver="newton-cg", class_weight="balanced" if balanced else None
+    )
     if isinstance(features, np.ndarray):
         # Embeddings round differently on each machine, and a fit that stops early turns that into several points.
         classifier, features = classifier.set_params(tol=1e-8), features.astype(np.float64)
-    with _THREAD_POOLS.limit(limits=1):  # NumPy's and SciPy's threads otherwise spin in each other's way.
+    with _thread_pools().limit(limits=1):  # NumPy's and SciPy's threads otherwise spin in each other's way.
         return classifier.fit(features, authors)
 
 
@@ -37,7 +43,7 @@ class NGrams:
     """The character 1- to 4-grams of some texts, after `clean`. They are counted once, for fits on any part of them."""
 
     def __init__(self, texts: Sequence[str], clean: Callable[[str], str] = str) -> None:
-        self._counter = CountVectorizer(analyzer="char", ngram_range=(1, 4), preprocessor=clean)
+        self._counter = extraction.CountVectorizer(analyzer="char", ngram_range=(1, 4), preprocessor=clean)
         self._rows = {text: row for row, text in enumerate(dict.fromkeys(texts))}
         self._counts = self._counter.fit_transform(self._rows)
 
@@ -45,7 +51,7 @@ class NGrams:
         """Unit-length TF-IDF vectors, with the n-grams and weights of `texts` alone. An empty text's is 0."""
         counts = self._count(texts)
         used = np.unique(counts.indices)
-        weights = TfidfTransformer(sublinear_tf=True).fit(counts[:, used])
+        weights = extraction.TfidfTransformer(sublinear_tf=True).fit(counts[:, used])
         return lambda others: weights.transform(self._count(others)[:, used])
 
     def _count(self, texts: Sequence[str]) -> Any:

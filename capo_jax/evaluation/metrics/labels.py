@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import scipy.stats
-from sklearn.metrics import cohen_kappa_score, f1_score
+import scipy
+from etils import epy
 
 from capo_jax.data.corpus import Item
 from capo_jax.data.tasks import Task
+
+with epy.lazy_imports():
+    from sklearn import metrics
 
 _UNPARSED = "\0"
 
@@ -37,7 +40,7 @@ def resolve_gold(predicted: str | None, gold: Sequence[str]) -> str:
 def macro_f1(predicted: Sequence[str | None], gold: Sequence[Sequence[str]]) -> float:
     truth = [resolve_gold(*pair) for pair in zip(predicted, gold, strict=True)]
     present = sorted({*truth, *filter(None, predicted)})
-    return float(f1_score(truth, [label or _UNPARSED for label in predicted], labels=present, average="macro"))
+    return float(metrics.f1_score(truth, [label or _UNPARSED for label in predicted], labels=present, average="macro"))
 
 
 def soft_label(task: Task, item: Item, annotators: Collection[str] | None = None) -> np.ndarray:
@@ -87,7 +90,7 @@ def kappa_matrix(votes: Votes) -> np.ndarray:
     for (i, first), (j, second) in itertools.combinations(enumerate(votes.values()), 2):
         shared = [(first[item] or _UNPARSED, second[item] or _UNPARSED) for item in first if item in second]
         with warnings.catch_warnings(action="ignore"):
-            kappa = np.nan_to_num(cohen_kappa_score(*zip(*shared, strict=True))) if shared else np.nan
+            kappa = np.nan_to_num(metrics.cohen_kappa_score(*zip(*shared, strict=True))) if shared else np.nan
         matrix[i, j] = matrix[j, i] = kappa
     return matrix
 

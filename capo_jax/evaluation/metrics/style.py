@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-import scipy.stats
-from sklearn.feature_extraction.text import CountVectorizer
+import scipy
 
 from capo_jax.data.words import is_english, punctuation, words
 
@@ -61,6 +60,8 @@ def divergences(generated_NF: np.ndarray, human_MF: np.ndarray, bins: Sequence[n
 
 def telling_phrases(texts: Sequence[str], authors: Sequence[str], count: int = 10) -> dict[str, list[str]]:
     """For each author, the word 1- to 3-grams with the highest z-score of log odds against everyone else."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
     vectorizer = CountVectorizer(tokenizer=words, token_pattern=None, ngram_range=(1, 3), binary=True)
     present = vectorizer.fit_transform(texts)
     phrases, total = vectorizer.get_feature_names_out(), np.asarray(present.sum(axis=0))[0]

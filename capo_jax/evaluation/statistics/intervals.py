@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.stats
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
 from capo_jax import seeds
 from capo_jax.evaluation.item_scores import EVERYONE, metric_names, weights_of
@@ -59,7 +58,7 @@ class Resampled(NamedTuple):
     def item_interval(self) -> Interval:
         """The expanded percentile interval: the plain one is too narrow for some dozens of items."""
         items, ordered_D = np.maximum(self.items, 2), np.sort(self.draws_D)
-        tail = special.ndtr(special.stdtrit(items - 1, ALPHA / 2) * np.sqrt(items / (items - 1)))
+        tail = scipy.special.ndtr(scipy.special.stdtrit(items - 1, ALPHA / 2) * np.sqrt(items / (items - 1)))
         last = np.isfinite(ordered_D).sum(axis=-1) - 1  # A draw with none of its items is NaN, and sorts last.
 
         def quantile(share: Any) -> Any:
@@ -72,7 +71,7 @@ class Resampled(NamedTuple):
     def interval(self, of_items: Interval | None = None) -> Interval:
         """Over items and seeds. Their margins add in squares, which keeps its coverage whichever is the larger."""
         estimate, low, high = of_items or self.item_interval()
-        margin = special.stdtrit(self.freedom, 1 - ALPHA / 2) * self.seed_error
+        margin = scipy.special.stdtrit(self.freedom, 1 - ALPHA / 2) * self.seed_error
         wider = estimate - np.hypot(estimate - low, margin), estimate + np.hypot(high - estimate, margin)
         return Interval(estimate, *np.where(margin > 0, wider, (low, high)))
 
@@ -86,14 +85,16 @@ class Resampled(NamedTuple):
         """The smallest true difference for which `interval` would exclude zero with a probability of POWER."""
         _, low, high = of_items or self.item_interval()
         freedom = np.maximum(self.items - 1, 1)
-        item_error = (high - low) / 2 / special.stdtrit(freedom, 1 - ALPHA / 2)
+        item_error = (high - low) / 2 / scipy.special.stdtrit(freedom, 1 - ALPHA / 2)
         return np.hypot(item_error * _errors_needed(freedom), self.seed_error * _errors_needed(self.freedom))
 
     def p_value(self, of_items: Interval | None = None) -> Any:
         """The level at which `interval` would reach zero, if both of its margins scale as Student's t does."""
         estimate, low, high = of_items or self.item_interval()
         freedom, size = np.maximum(self.items - 1, 1), np.abs(estimate)[..., None]
-        item_error = np.where(estimate > 0, estimate - low, high - estimate) / special.stdtrit(freedom, 1 - ALPHA / 2)
+        item_error = np.where(estimate > 0, estimate - low, high - estimate) / scipy.special.stdtrit(
+            freedom, 1 - ALPHA / 2
+        )
         margins_P = np.hypot(_margins(item_error, freedom), _margins(self.seed_error, self.freedom))
         beyond = np.clip((margins_P < size).sum(axis=-1, keepdims=True), 1, len(_LEVELS_P) - 1)
         near, far = (np.take_along_axis(margins_P, index, -1) for index in (beyond - 1, beyond))
@@ -113,7 +114,7 @@ class Resampled(NamedTuple):
 
 def _errors_needed(freedom: Any) -> Any:
     kinds, index = np.unique(freedom, return_inverse=True)
-    return (special.stdtrit(kinds, 1 - ALPHA / 2) + special.stdtrit(kinds, POWER))[index]
+    return (scipy.special.stdtrit(kinds, 1 - ALPHA / 2) + scipy.special.stdtrit(kinds, POWER))[index]
 
 
 def _margins(error: Any, freedom: Any) -> np.ndarray:
@@ -123,7 +124,7 @@ def _margins(error: Any, freedom: Any) -> np.ndarray:
 
 @functools.lru_cache(1024)
 def _quantiles(freedom: float) -> np.ndarray:
-    return -special.stdtrit(freedom, _LEVELS_P / 2)
+    return -scipy.special.stdtrit(freedom, _LEVELS_P / 2)
 
 
 def corrected(p_values: ArrayLike, is_primary: ArrayLike = False) -> np.ndarray:
@@ -173,7 +174,7 @@ def _people_margin(people_N: np.ndarray, both_NK: Sequence[np.ndarray]) -> np.nd
         moves_AK = (sums_AK - weights_AK * sums_AK.sum(axis=0) / total_K) / (total_K - weights_AK)
         errors_K = np.sqrt(np.square(moves_AK).sum(axis=0) * (people_K - 1) / people_K)
         freedom_K = np.maximum(total_K**2 / np.square(weights_AK).sum(axis=0) - 1, 1)
-    return np.where(people_K > 1, special.stdtrit(freedom_K, 1 - ALPHA / 2) * errors_K, np.nan)
+    return np.where(people_K > 1, scipy.special.stdtrit(freedom_K, 1 - ALPHA / 2) * errors_K, np.nan)
 
 
 @functools.lru_cache(8)

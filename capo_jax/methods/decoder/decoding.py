@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.special
+import scipy
 from ml_collections import ConfigDict
 
 from capo_jax import seeds

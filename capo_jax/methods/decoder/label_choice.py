@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 
 from capo_jax import seeds
 from capo_jax.data.encoding import Codec, Ids

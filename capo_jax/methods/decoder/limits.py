@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy.optimize
+import scipy
 
 from capo_jax.models.axes import Tree
 

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-import scipy.optimize
+import scipy
 
 from capo_jax.console import listed, log
 from capo_jax.errors import CapoError

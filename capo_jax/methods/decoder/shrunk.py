@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-import scipy.optimize
+import scipy
 
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods import adapter_runs

@@ -95,10 +95,10 @@ class Train(Step):
 
     def recipe(self, context: Context, adapters: int) -> Recipe:
         recipe = self.model.on(context).recipe(self.objective, adapters, *self.optimizer.compiled)
-        return dataclasses.replace(recipe, policy=self.policy(context))
+        return dataclasses.replace(recipe, policy=dataclasses.replace(recipe.policy, annotators=self.embeddings))
 
-    def rows(self, context: Context, with_reference: bool = True) -> list[Rows]:
-        reference = self.reference if with_reference else None
+    def rows(self, context: Context) -> list[Rows]:
+        reference = None if context.is_dry else self.reference
 
         def make() -> list[Rows]:
             logprobs = reference.read(context) if reference else None
@@ -113,8 +113,9 @@ class Train(Step):
         return dataclasses.replace(self.examples, contrasts=None, samples=None).checked(context)[1]
 
     def cost(self, context: Context) -> Record:
-        stream = self.optimizer.stream(self.rows(context, with_reference=False))
-        return adapter_runs.cost(self.model.on(context).policy, stream)
+        stream, policy = self.optimizer.stream(self.rows(context)), self.model.on(context).policy
+        key = "cost", id(stream.rows), stream.seed, stream.epochs, stream.rows_per_step
+        return context.once(key, lambda: adapter_runs.cost(policy, stream))
 
     @classmethod
     def run(cls, attempts: Sequence[Attempt["Train"]], context: Context) -> Iterator[Record | CapoError]:
@@ -131,17 +132,21 @@ class Train(Step):
         for attempt, run, own in zip(attempts, runs, adapter_runs.train(trainer, attempts, runs, records), strict=True):
             yield own if isinstance(own, CapoError) else attempt.step._concluded(attempt, run, own, context)
 
-    def _watched(self, context: Context) -> list[ResponseGroup]:
+    def watched(self, context: Context) -> list[ResponseGroup]:
         return _spread(self.dev.groups(context), _WATCHED)
 
     def _nll(self, weights: Tree, groups: Sequence[ResponseGroup], context: Context) -> Any:
         return adapter_runs.mean_nll(self.model.on(context).runner(weights, interruptible=False), groups)
 
+    def measured_every(self, rows: Sequence[Rows], context: Context) -> int:
+        """The steps between two measurements of dev NLL."""
+        if self.patience:
+            return math.ceil(len(rows) / self.optimizer.rows)
+        often, seldom = (math.ceil(self.optimizer.stream(rows).steps / count) or 1 for count in _MEASURES[::-1])
+        return min(max(self.best_of_every or context.execution.eval_every, often), seldom)
+
     def _run(self, attempt: Attempt, rows: list[Rows], context: Context, is_light: bool) -> AdapterRun:
-        dev, steps = self._watched(context), self.optimizer.stream(rows).steps
-        often, seldom = (math.ceil(steps / count) or 1 for count in _MEASURES[::-1])
-        every = min(max(self.best_of_every or context.execution.eval_every, often), seldom)
-        every = math.ceil(len(rows) / self.optimizer.rows) if self.patience else every
+        dev, every = self.watched(context), self.measured_every(rows, context)
         run = self.optimizer.run(
             attempt,
             rows,
@@ -163,7 +168,7 @@ class Train(Step):
     def _concluded(self, attempt: Attempt, run: AdapterRun, record: Record, context: Context) -> Record | Diverged:
         """Holds the weights that are kept to their limits, and adds their dev NLL."""
         place = attempt.home / record["checkpoint"], self.policy(context), self.model.on(context).mesh
-        weights, watched = functools.cache(lambda: adapter_runs.read_weights(*place)), self._watched(context)
+        weights, watched = functools.cache(lambda: adapter_runs.read_weights(*place)), self.watched(context)
         nll = run.measured.get(run.stream.steps if run.best_step is None else run.best_step)
         if error := self._collapse(weights, nll, run, context):
             return error
@@ -200,15 +205,23 @@ def _spread(groups: list[ResponseGroup], most: int) -> list[ResponseGroup]:
     return groups[:: -(-len(groups) // most) or 1]
 
 
-def trimmed_rows(steps: Sequence[Train], context: Context, with_reference: bool = True) -> list[list[Rows]]:
-    """The rows of each, without the padding that all have, if that is worth a compile. A control's have much."""
-    rows, first = [step.rows(context, with_reference) for step in steps], steps[0]
-    length = -(-max(int(packing.used_slots(row)) for own in rows for row in own) // 64) * 64
+def trimmed_length(steps: Sequence[Train], context: Context) -> int:
+    """Without the padding that all their rows have, if that is worth a compile. A control's have much."""
+    rows, first = [step.rows(context) for step in steps], steps[0]
+    longest = max(context.once(id(own), functools.partial(_longest, own)) for own in rows)
+    length = min(-(-longest // 64) * 64, first.examples.row_length)
     visits = sum(len(own) * step.optimizer.epochs for step, own in zip(steps, rows, strict=True))
-    spared = (first.examples.row_length - length) * visits
-    if spared * first.model.on(context).parameters["non_embedding"] < _WORTH_TRIMMING:
-        return rows
-    return [[packing.shorten(row, length) for row in own] for own in rows]
+    spared = (first.examples.row_length - length) * visits * first.model.on(context).parameters["non_embedding"]
+    return first.examples.row_length if spared < _WORTH_TRIMMING else length
+
+
+def _longest(rows: Sequence[Rows]) -> int:
+    return max(int(packing.used_slots(row)) for row in rows)
+
+
+def trimmed_rows(steps: Sequence[Train], context: Context) -> list[list[Rows]]:
+    length = trimmed_length(steps, context)
+    return [[packing.shorten(row, length) for row in step.rows(context)] for step in steps]
 
 
 def _warn_of_cuts(steps: Sequence[Train], context: Context) -> None:

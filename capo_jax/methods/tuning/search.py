@@ -5,7 +5,7 @@ What it tries is a function of what earlier trials gave, so a search that is kil
 
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import NamedTuple
 
 from capo_jax import storage
@@ -225,6 +225,17 @@ class Search:
             for key, setting in trial.settings.items()
         ]
         return {"settings": winner.settings, "trials": rows}
+
+
+def likely_rounds(experiment: Experiment) -> Iterator[list[Step]]:
+    """For a forecast: the trials of searches that widen once along each key, and end where they began."""
+    cell, most = experiment.inputs, experiment.config.tune.max_trials
+    for method, keys in tuned_keys(experiment).items():
+        first = lattice.next_points({}, (0,) * len(keys), 0, most)
+        wider = [tuple(2 * part for part in point) for point in first[1:]][: most - len(first)]
+        for points in filter(None, (first, wider)):
+            settings = ({key: _value(cell, key, own) for key, own in zip(keys, p, strict=True)} for p in points)
+            yield with_needs(step for own in settings for step in method.steps(cell.having({method.name: own})))
 
 
 def _start(cell: Inputs, key: str) -> float:
