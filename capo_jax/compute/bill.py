@@ -155,7 +155,9 @@ def _bill(cells: Sequence[Cell], devices: str, library: Library, owners: dict[St
     experiments = {cell.number: planning.experiment_for(cell.settings, bool(devices), library) for cell in cells}
     first = experiments[cells[0].number]
     topology = planning.smallest_fitting(cells[0].settings, find_topologies(devices), library) if devices else None
-    described = topology and (planning.mesh_for(first, topology, topology.chip.memory, True), topology.chip.memory)
+    described = None
+    if topology:
+        described = planning.mesh_for(first, topology, topology.chip.memory, is_abstract=True), topology.chip.memory
     kind, dtype = topology.chip.kind if topology else jax.devices()[0].device_kind, first.subject.model.dtype
     chips, parameters = topology.chips if topology else first.subject.mesh.size, first.subject.parameters["total"]
     bill = Bill(cells[0].settings["model.name"], parameters, topology, chips, dtype, Rates.of(kind, dtype))
@@ -201,6 +203,7 @@ def _inference(step: Step, context: Context) -> Load:
     if isinstance(step, Decode | Samples):
         codec = step.speaker.model.codec
         items = step.items if isinstance(step, Decode) else [item for voice in step.voices for item in voice.items]
+        codec.expect(items)
         groups = [scored_responses(codec, item, codec.prompt(item.inputs).ids) for item in items]
         texts = len(step.sampling.temperatures()) if isinstance(step, Decode) else step.count
         return _scoring(step.speaker, groups, context, isinstance(step, Decode)).plus(

@@ -26,7 +26,7 @@ def time_cell(run: Callable[[str], object]) -> Record:
 
 
 def _stages(workdir: pathlib.Path, activity: Activity) -> Iterator[Record]:
-    """A kind of step ends when its last marker is written, and the next then begins. Only the last scoring runs alone."""
+    """A kind of step ends with its last marker, and the next then begins. Overlapped scoring is not shown."""
     markers, start = sorted(workdir.glob("stages/*/done.json"), key=os.path.getmtime), 0.0
     last = max(place for place, marker in enumerate(markers) if not marker.parent.name.startswith("score-"))
     markers = [own for place, own in enumerate(markers) if place > last or not own.parent.name.startswith("score-")]

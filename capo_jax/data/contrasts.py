@@ -46,23 +46,28 @@ class ContrastPolicy:
 
     def candidates(self, item: Item, target: Annotation) -> list[int]:
         """Indices of the admitted annotations that differ from all that the target's author wrote."""
-        own = {self.task.response(a.label, a.explanation) for a in item.by(target.annotator)}
+        own = {_words(a) for a in item.by(target.annotator)}
         return [
             index
             for index, other in enumerate(item.annotations)
-            if self.admits(target, other) and self.task.response(other.label, other.explanation) not in own
+            if self.admits(target, other) and _words(other) not in own
         ]
 
     def equals(self, item: Item, target: Annotation) -> int:
         """How many admitted annotations give the target's very response."""
         admitted = (other for other in item.annotations if self.admits(target, other))
-        return sum(self.task.response(*other[1:3]) == self.task.response(*target[1:3]) for other in admitted)
+        return sum(_words(other) == _words(target) for other in admitted)
 
     def contrasts(self, item: Item, target: Annotation) -> list[int]:
         """At most `max_contrasts` of the candidates, in a seeded order, so any prefix is a fair draw."""
         candidates = self.candidates(item, target)
         order = seeds.generator(self.seed, "contrasts", item.id, target.annotator).permutation(len(candidates))
         return [candidates[index] for index in order[: self.max_contrasts]]
+
+
+def _words(annotation: Annotation) -> tuple[str, ...]:
+    """Equal for annotations that give the same response."""
+    return annotation.label, *annotation.explanation.split()
 
 
 def shuffle_authors(items: Iterable[Item], seed: int) -> Iterator[Item]:

@@ -58,7 +58,7 @@ class Codec:
     def longest_label(self) -> int:
         return max(len(self.label(label)) for label in self.task.labels)
 
-    @property
+    @functools.cached_property
     def eos(self) -> int:
         return self.tokenizer.eos_token_id
 
@@ -81,8 +81,23 @@ class Codec:
     def explanation(self, text: str) -> Ids:
         return self.plain(self.task.explanation_line(text))
 
+    def expect(self, items: Sequence[Item], author: str | None = None) -> None:
+        """Makes `prompt` quick for these, and `response` for what `author`, or anyone, wrote."""
+        prompts = () if self.chat_template else (self.task.prompt(item.inputs) for item in items)
+        written = (a[1:3] for item in items for a in item.annotations if author in (None, a.annotator))
+        self._boundary.expect(prompts, (self.task.response(*own) for own in written if own not in self._responses))
+
     def response(self, annotation: Annotation) -> Response:
         """Too long a response keeps its label, and loses its explanation's end and its EOS."""
+        if (key := annotation[1:3]) not in self._responses:
+            self._responses[key] = self._response(annotation)
+        return self._responses[key]
+
+    @functools.cached_property
+    def _responses(self) -> dict[tuple, Response]:
+        return {}
+
+    def _response(self, annotation: Annotation) -> Response:
         label, most = self.label(annotation.label), self.max_response_tokens
         if not self.task.explains_first:
             ids = (*self.plain(self.task.response(annotation.label, annotation.explanation)), self.eos)

@@ -30,7 +30,7 @@ class Example(NamedTuple):
 
 
 def make_examples(
-    items: Iterable[Item], annotator: str | None, codec: Codec, row_length: int, policy: ContrastPolicy | None = None
+    items: Sequence[Item], annotator: str | None, codec: Codec, row_length: int, policy: ContrastPolicy | None = None
 ) -> tuple[list[Example], dict[str, int]]:
     """Examples whose targets are `annotator`'s annotations (or everyone's), and a count of what was cut.
 
@@ -39,6 +39,7 @@ def make_examples(
     """
     examples: list[Example] = []
     counts = collections.Counter(dict.fromkeys(["prompts_cut", "responses_cut", "contrasts_dropped"], 0))
+    codec.expect(items, None if policy else annotator)
     for item in items:
         people = ((i, a) for i, a in enumerate(item.annotations) if a.annotator != SAMPLED)
         targets = {i: a for i, a in people if annotator in (None, a.annotator)}

@@ -12,6 +12,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -169,14 +170,11 @@ def assign(groups: Sequence[ResponseGroup], row_length: int) -> list[list[int]]:
 
 def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int = 1) -> Rows:
     """One row. Responses take their slots in the order given."""
-    row = empty_row(row_length, max_contrasts)
-    sequences: list[Ids] = []
-    references: dict[int, Any] = {}
+    row, sequences, lengths, references = empty_row(row_length, max_contrasts), list[Ids](), list[int](), {}
     for group in groups:
         first = len(sequences)
         sequences += [group.prompt + response for response in group.responses]
-        row.lengths[first : len(sequences)] = [len(response) for response in group.responses]
-        row.lengths[first : first + len(group.given)] -= np.array(group.given, np.int32)
+        lengths += map(operator.sub, map(len, group.responses), group.given or itertools.repeat(0))
         references |= dict(enumerate(group.reference, start=first))
         if group.swapped:
             row.swapped[first + group.swapped] = len(group.contrasts)
@@ -184,34 +182,38 @@ def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int
             row.is_target[slot] = True
             row.contrasts[slot, : len(contrasts)] = [first + contrast for contrast in contrasts]
 
-    parent = np.zeros(row_length, np.int32)
-    is_scored, token_reference = np.zeros(row_length, bool), np.zeros(row_length, np.float32)
-    path = np.zeros(0, np.int32)  # Offsets of the previous sequence's tokens.
+    tokens, positions, path = list[int](), list[int](), list[int]()  # `path` has the last sequence's offsets.
+    reach, parents, of_tokens = dict[int, int](), dict[int, int](), dict[int, float]()
     previous: Ids = ()
-    end = 0
     for slot in sorted(range(len(sequences)), key=sequences.__getitem__):  # Sorted order is depth-first.
-        sequence = sequences[slot]
+        sequence, start = sequences[slot], len(tokens)
         shared = _common_length(previous, sequence)
-        start, end = end, end + len(sequence) - shared
-        path = np.concatenate([path[:shared], np.arange(start, end, dtype=np.int32)])
-        row.tokens[start:end] = sequence[shared:]
-        row.positions[start:end] = np.arange(shared, len(sequence))
-        row.reach[path] = end
-        row.last[slot] = path[-1]
-        parent[path[1:]] = path[:-1]
-        is_scored[own := path[len(path) - row.lengths[slot] :]] = True
-        if isinstance(reference := references.get(slot, 0.0), Sequence):
-            token_reference[own], reference = reference, sum(reference)
-        row.reference[slot] = reference
-        previous = sequence
+        reach |= dict.fromkeys(path[shared:], start)
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        path[shared:], previous = range(start, len(tokens)), sequence
+        own = path[len(path) - lengths[slot] :]
+        parents.update(zip(own, [0, *path][len(path) - lengths[slot] :], strict=False))
+        if isinstance(reference := references.get(slot, 0.0), list | tuple):
+            of_tokens.update(zip(own, reference, strict=True))
+            reference = sum(reference)
+        row.last[slot], row.reference[slot] = path[-1], reference
 
-    scored = np.flatnonzero(is_scored)
-    row.scored[: len(scored)] = scored
-    row.parents[: len(scored)] = parent[scored]
-    row.token_reference[: len(scored)] = token_reference[scored]
+    reach |= dict.fromkeys(path, len(tokens))
+    scored = sorted(parents)
+    for array, values in (
+        (row.tokens, tokens),
+        (row.positions, positions),
+        (row.reach, list(map(reach.__getitem__, range(len(tokens))))),
+        (row.lengths, lengths),
+        (row.scored, scored),
+        (row.parents, list(map(parents.__getitem__, scored))),
+        (row.token_reference, [of_tokens.get(offset, 0.0) for offset in scored] if of_tokens else []),
+    ):
+        array[: len(values)] = values
     return row
 
 
 def _common_length(first: Ids, second: Ids) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    differing = itertools.compress(itertools.count(), map(operator.ne, first, second))
     return next(differing, min(len(first), len(second)))

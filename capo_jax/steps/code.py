@@ -101,11 +101,13 @@ def check_unedited(sure: set[str]) -> None:
             raise CapoError(f"{_PATHS[module]} was edited after Python loaded capo_jax. Start Python again.")
 
 
+@functools.cache
 def _is_followed(module: str) -> bool:
     inside = module.removeprefix("capo_jax.")
     return inside not in (*_PLUMBING, *_TABLES) and inside.partition(".")[0] not in _PLUMBING
 
 
+@functools.cache
 def _resolve(module: str, name: str, attribute: str) -> Root | None:
     """The definition in the package that `name.attribute` stands for in `module`."""
     own = _parse(_SOURCES[module])

@@ -39,6 +39,7 @@ def edited(monkeypatch):
     def forget():
         code.reached.cache_clear()
         code._definitions.cache_clear()
+        code._resolve.cache_clear()
 
     yield edit
     forget()

@@ -93,6 +93,7 @@ class Decode(Predict):
 
     def request(self, context: Context) -> "_Request":
         codec, items, runner = self.speaker.model.codec, self.items, self.speaker.runner(context)
+        codec.expect(items)
         prompts = [codec.prompt(item.inputs, preamble) for item, preamble in zip(items, self.preambles, strict=True)]
         counts = {
             "prompts_cut": sum(prompt.cut for prompt in prompts),

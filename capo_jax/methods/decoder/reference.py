@@ -63,6 +63,11 @@ class Reference(Step):
         }
 
     def cost(self, context: Context) -> Record:
+        """Counted once for the passes of all models over the same texts."""
+        texts = self.speaker.model, self.samples, self.speaker.embeddings, *(own.items.digest for own in self.voices)
+        return context.once(texts, lambda: self._count(context))
+
+    def _count(self, context: Context) -> Record:
         length, policy = context.execution.row_length, self.speaker.model.on(context).policy
         pieces = [piece for group in self.response_groups(context).values() for piece in packing.split(group, length)]
         rows = (packing.lay_out([pieces[i] for i in row], length) for row in packing.assign(pieces, length))

@@ -25,6 +25,7 @@ from capo_jax.models.axes import Tree
 from capo_jax.steps.step import Step, title_of
 from capo_jax.steps.store import Attempt, Context
 from capo_jax.storage import Record
+from capo_jax.training import meshes
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import AdapterRun
@@ -206,13 +207,14 @@ def _spread(groups: list[ResponseGroup], most: int) -> list[ResponseGroup]:
 
 
 def trimmed_length(steps: Sequence[Train], context: Context) -> int:
-    """Without the padding that all their rows have, if that is worth a compile. A control's have much."""
+    """Without the padding that all their rows have. A control's have much. A CPU keeps it unless it is worth a compile."""
     rows, first = [step.rows(context) for step in steps], steps[0]
     longest = max(context.once(id(own), functools.partial(_longest, own)) for own in rows)
-    length = min(-(-longest // 64) * 64, first.examples.row_length)
+    length = min(-(-longest // 32) * 32, first.examples.row_length)
     visits = sum(len(own) * step.optimizer.epochs for step, own in zip(steps, rows, strict=True))
     spared = (first.examples.row_length - length) * visits * first.model.on(context).parameters["non_embedding"]
-    return first.examples.row_length if spared < _WORTH_TRIMMING else length
+    is_cpu = meshes.is_cpu(first.model.on(context).mesh)
+    return first.examples.row_length if is_cpu and spared < _WORTH_TRIMMING else length
 
 
 def _longest(rows: Sequence[Rows]) -> int:
