@@ -24,7 +24,6 @@ from capo_jax.storage import Record
 
 _MARKERS = "osD^vP*X"
 _STUDY = ("sft", "capo", "sft_continued", "sft_matched", "sft_extrapolated")
-_LAID_OUT = 16  # With more panels, fixed margins save seconds of measuring text.
 
 
 def palette(methods: Sequence[str]) -> dict[str, str]:
@@ -95,25 +94,24 @@ def _colours(findings: Findings, methods: Collection[str]) -> dict[str, str]:
 
 def gains(findings: Findings) -> Figure:
     (figure, panels), sizes = pages.panels(len(findings.compared), 3, (3.3, 2.3)), LogAxis.of_sizes(findings)
-    colours = {}
+    methods = list(dict.fromkeys(method for method, _ in findings.claims))
+    dashes, styles = dict(zip(methods, itertools.cycle(("-", "--", ":", "-.")))), {}
     for axes, metric in zip(panels, findings.compared, strict=True):
         axes.axhline(0, color="black", linewidth=0.8)
         for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
             for series, (method, baseline) in enumerate(findings.claims):
                 if points := ladder.points(metric, method, baseline):
                     x = sizes.dodged([rung.parameters for rung, _ in points], series, len(findings.claims))
-                    _draw(
-                        axes,
-                        x,
-                        [point.interval() for _, point in points],
-                        color=colour_of(findings, baseline),
-                        marker=marker,
-                    )
-                    colours[f"{method} - {baseline}"] = colour_of(findings, baseline)
+                    style = {"color": colour_of(findings, baseline), "linestyle": dashes[method]}
+                    style |= {"marker": marker, "fillstyle": "full" if method == methods[0] else "none"}
+                    _draw(axes, x, [point.interval() for _, point in points], **style)
+                    styles[f"{method} - {baseline}"] = style
         axes.set_title(f"{metric} (lower is better)" if findings.results.better(metric) == "lower" else metric)
         sizes.draw(axes)
     panels[0].set_ylabel("difference")
-    _legend(figure, findings, colours)
+    for label, style in styles.items():
+        panels[0].plot([], [], label=label, markersize=4, **style | {"marker": "o"})
+    _legend(figure, findings, {})
     return figure
 
 
@@ -145,10 +143,6 @@ def _human_level(axes: Any, findings: Findings, metric: str, annotator: str = EV
 
 def metrics_against(findings: Findings, metrics: Sequence[str], flops: bool) -> Figure:
     figure, panels = pages.panels(len(metrics), size=(2.9, 2.0))
-    if len(metrics) > _LAID_OUT:
-        height = figure.get_figheight()
-        figure.set_layout_engine(None)
-        figure.subplots_adjust(0.06, 1.1 / height, 0.99, 1 - 0.3 / height, wspace=0.28, hspace=0.6)
     drawn: set[str] = set()
     for axes, metric in zip(panels, metrics, strict=True):
         drawn |= _levels(axes, findings, metric, flops)

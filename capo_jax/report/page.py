@@ -99,7 +99,8 @@ def write_report(results: Results, selection: str = "", sizes: Sequence[float] =
 def _gains(writer: Writer, findings: Findings) -> None:
     if rows := [row for ladder in findings.ladders for row in gains.gain_rows(findings, ladder)]:
         writer.page.heading(f"{findings.name}: what CAPO adds")
-        about = (f"{name} is {METHODS[name].title}." for _, name in findings.claims if METHODS[name].title)
+        controls = dict.fromkeys(name for _, name in findings.claims)
+        about = (f"{name} is {METHODS[name].title}." for name in controls if METHODS[name].title)
         caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
         writer.figure("gains", figures.gains(findings), caption)
         shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high"]
@@ -214,21 +215,18 @@ def _receipts(writer: Writer, findings: Findings) -> None:
 
 def _levels(writer: Writer, findings: Findings) -> None:
     rungs = findings.rungs
-    found = dict.fromkeys(
-        metric for rung in rungs for metric in rung.totals.metric if not metric.startswith("style_kl_")
-    )
+    found = {metric for rung in rungs for metric in rung.totals.metric.unique()}
     headline = [metric for metric in dict.fromkeys([*shown_in("headline"), *findings.compared]) if metric in found]
-    metrics = list(dict.fromkeys([*headline, *found]))
     writer.page.heading(f"{findings.name}: each method and annotator")
     writer.table("metrics", (row for each in findings.ladders for row in gains.level_rows(findings, each, headline)))
     writer.figure("annotators", figures.annotators(findings), "Each annotator, up to the first twelve.")
-    writer.page.heading(f"{findings.name}: every metric")
-    caption = "A figure of a whole set, such as macro-F1, has no interval."
-    writer.figure("parameters", figures.metrics_against(findings, metrics, flops=False), f"Against size. {caption}")
+    if len(rungs) == 1:
+        return
+    writer.page.heading(f"{findings.name}: the main metrics")
+    caption = "A figure of a whole set, such as macro-F1, has no interval. results.csv has every metric."
+    writer.figure("parameters", figures.metrics_against(findings, headline, flops=False), f"Against size. {caption}")
     if any(rung.flops(method) > 0 for rung in rungs for method in findings.answering):
-        caption = (
-            "The main ones against the FLOPs of all annotators' training, with the models that a method starts from."
-        )
+        caption = "Against the FLOPs of all annotators' training, with the models that a method starts from."
         writer.figure("flops", figures.metrics_against(findings, headline, flops=True), caption)
 
 
