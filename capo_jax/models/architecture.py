@@ -29,6 +29,7 @@ class Architecture:
     rope_width: int = 0  # How many of a head's features turn. Zero is all.
     qkv_bias: bool = False
     qk_norm: bool = False
+    parallel_residual: bool = False  # Whether attention and the MLP read the same input.
 
 
 def require(config: dict, key: str, supported: object) -> None:

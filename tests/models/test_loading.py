@@ -41,7 +41,6 @@ def test_a_config_that_would_give_other_logits_is_refused(folder, change, messag
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
-        ("gpt_neox", {"use_parallel_residual": False}, "use_parallel_residual=False is not supported"),
         ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "even number of each head's features, not 3"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window=True is not supported"),
         ("qwen3", {"rope_scaling": {"type": "yarn"}}, "RoPE type 'yarn' is not supported"),

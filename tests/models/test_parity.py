@@ -29,7 +29,9 @@ def our_logits(folder):
     return np.asarray(hidden[0] @ policy.model.head(params).T)
 
 
-@pytest.mark.parametrize("kind", ["llama", "llama_tied", "llama3", "gpt_neo", "gpt_neox", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "llama_tied", "llama3", "gpt_neo", "gpt_neox", "gpt_neox_serial", "qwen2", "qwen3"]
+)
 def test_logits_and_parameter_counts_match(kind, tiny_model):
     theirs = reference.load(tiny_model(kind))
     np.testing.assert_allclose(our_logits(tiny_model(kind)), reference.logits(theirs, IDS), atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""GPT-NeoX (Pythia): LayerNorm, rotary positions on a part of each head, and attention beside the MLP."""
+"""GPT-NeoX (Pythia): LayerNorm, rotary positions on a part of each head, and attention beside or before the MLP."""
 
 import flax.linen as nn
 import jax
@@ -29,7 +29,8 @@ class Block(nn.Module):
         h_BTD = attend(rotate(q_BNTH, *turn) * arch.head_width**-0.5, own, past, mask_BTS)
         attended_BTD = linear("attention.dense", arch.width, "embed", "heads")(h_BTD)
 
-        h_BTD = Norm(arch.norm_epsilon, centred=True, name="post_attention_layernorm")(x_BTD)
+        h_BTD = x_BTD if arch.parallel_residual else attended_BTD + x_BTD
+        h_BTD = Norm(arch.norm_epsilon, centred=True, name="post_attention_layernorm")(h_BTD)
         h_BTF = nn.gelu(linear("mlp.dense_h_to_4h", arch.mlp_width, "mlp", "embed")(h_BTD), approximate=False)
         return linear("mlp.dense_4h_to_h", arch.width, "embed", "mlp")(h_BTF) + attended_BTD + x_BTD, own
 
@@ -57,7 +58,6 @@ class GPTNeoX(Transformer):
     @staticmethod
     def read_config(config: dict) -> Architecture:
         require(config, "hidden_act", "gelu")
-        require(config, "use_parallel_residual", True)
         require(config, "attention_bias", True)
         width, heads = config["hidden_size"], config["num_attention_heads"]
         turning = rope_settings(config).get("partial_rotary_factor", config.get("rotary_pct", 0.25))
@@ -76,5 +76,6 @@ class GPTNeoX(Transformer):
             norm_epsilon=config.get("layer_norm_eps", 1e-5),
             tied_head=config.get("tie_word_embeddings", False),
             rope_width=rope_width,
+            parallel_residual=config.get("use_parallel_residual", True),
             **read_rope(config, theta_key="rotary_emb_base"),
         )
