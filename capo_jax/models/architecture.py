@@ -1,6 +1,9 @@
 """The sizes and switches of a transformer, whatever its family."""
 
 import dataclasses
+from collections.abc import Callable
+
+UNLIMITED = 2**31 - 1  # The window of a global layer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Architecture:
     tied_head: bool = True
     rope_theta: float = 10_000.0
     rope_scaling: Llama3Scaling | None = None
-    windows: tuple[int, ...] = ()  # How far back each layer sees, where that is limited.
+    windows: tuple[int, ...] = ()  # How many positions each layer sees, its own among them. Empty is all.
     rope_width: int = 0  # How many of a head's features turn. Zero is all.
     qkv_bias: bool = False
     qk_norm: bool = False
@@ -36,3 +39,16 @@ def require(config: dict, key: str, supported: object) -> None:
     """Refuses a setting that would silently give other logits. A missing key has the supported value."""
     if config.get(key, supported) != supported:
         raise ValueError(f"{key}={config[key]!r} is not supported, only {supported!r}")
+
+
+def read_windows(config: dict, size: int | None, slides: Callable[[int], bool]) -> tuple[int, ...]:
+    """By `layer_types`. In older files, which lack it, `slides` says by a layer's index whether it has the window."""
+    layers, sliding, full = config["num_hidden_layers"], "sliding_attention", "full_attention"
+    kinds = config.get("layer_types") or [sliding if size and slides(layer) else full for layer in range(layers)]
+    if len(kinds) != layers or not set(kinds) <= {sliding, full}:
+        raise ValueError(f"layer_types must give {sliding!r} or {full!r} for each layer")
+    if sliding not in kinds:
+        return ()
+    if not size:
+        raise ValueError(f"layer_types has {sliding!r}, but no sliding window is in use")
+    return tuple(size if kind == sliding else UNLIMITED for kind in kinds)

@@ -27,8 +27,10 @@ class TokenLayout(NamedTuple):
     mask_BTS: Mask
     soft_BTD: jax.Array | None = None  # The embeddings of tokens whose ids are negative.
 
-    def within(self, window: jax.Array) -> Mask:
+    def within(self, window: jax.Array | None) -> Mask:
         """The mask of local attention. It counts positions: other responses lie between a token and its prompt."""
+        if window is None:
+            return self.mask_BTS
         if isinstance(self.mask_BTS, TreeMask):
             return self.mask_BTS._replace(window=window)
         keys = self.key_positions_BS
@@ -66,7 +68,7 @@ class Transformer(nn.Module):
         # With `remat` it keeps only each layer's input.
         kept = None if self.remat else jax.checkpoint_policies.save_only_these_names("kept")
 
-        def run(x_BTD: jax.Array, shared: Tree, past: Past | None, *own: jax.Array) -> tuple[jax.Array, Any]:
+        def run(x_BTD: jax.Array, shared: Tree, past: Past | None, *own: Tree) -> tuple[jax.Array, Any]:
             past_axes = Past(layer=0, prompts=0, texts=nn.broadcast, steps=nn.broadcast) if past else 0
             scanned = nn.scan(
                 nn.remat(block, prevent_cse=False, policy=kept),

@@ -181,6 +181,6 @@ def test_a_worked_count_of_flops():
     linear = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 96)
     lora = 2 * 2 * (2 * 64 + 2 * 48 + 3 * 128)
     forward = np.array([2 * linear * 10 + 2 * 512 * 32 * 4, 2 * lora * 10, 4 * 2 * 32 * 55])
-    work = costs.Work(tokens=10, attended=55, scored=4)
+    work = costs.Work(tokens=10, by_position=(1,) * 10, scored=4)
     assert costs.flops(policy, work, training=False) == forward.sum()
     assert costs.flops(policy, work) == forward @ [2, 3, 3]

@@ -4,6 +4,7 @@ from capo_jax.models.families.bert import Bert
 from capo_jax.models.families.gpt_neo import GPTNeo
 from capo_jax.models.families.gpt_neox import GPTNeoX
 from capo_jax.models.families.llama import Llama
+from capo_jax.models.families.mistral import Mistral
 from capo_jax.models.families.qwen2 import Qwen2
 from capo_jax.models.families.qwen3 import Qwen3
 from capo_jax.models.families.roberta import Roberta
@@ -13,6 +14,7 @@ DECODERS: dict[str, type[Transformer]] = {
     "llama": Llama,
     "gpt_neo": GPTNeo,
     "gpt_neox": GPTNeoX,
+    "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
 }

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from capo_jax.models.architecture import Architecture, require
+from capo_jax.models.architecture import UNLIMITED, Architecture, require
 from capo_jax.models.attention import KVCache, Past, attend, split_heads
 from capo_jax.models.layers import Embedding, Linear, Norm, embed
 from capo_jax.models.transformer import TokenLayout, Transformer
@@ -58,13 +58,13 @@ class GPTNeo(Transformer):
     @staticmethod
     def read_config(config: dict) -> Architecture:
         require(config, "activation_function", "gelu_new")
-        width, heads, positions = (config["hidden_size"], config["num_heads"], config["max_position_embeddings"])
+        width, heads = config["hidden_size"], config["num_heads"]
         kinds = [kind for pattern, repeats in config["attention_types"] for kind in pattern * repeats]
         if len(kinds) != config["num_layers"] or not set(kinds) <= {"global", "local"}:
             raise ValueError("attention_types must give 'global' or 'local' for each layer")
         return Architecture(
             vocab_size=config["vocab_size"],
-            max_positions=positions,
+            max_positions=config["max_position_embeddings"],
             layers=config["num_layers"],
             width=width,
             mlp_width=config.get("intermediate_size") or 4 * width,
@@ -73,5 +73,5 @@ class GPTNeo(Transformer):
             head_width=width // heads,
             norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
             tied_head=config.get("tie_word_embeddings", True),
-            windows=tuple(config.get("window_size", 256) if kind == "local" else positions for kind in kinds),
+            windows=tuple(config.get("window_size", 256) if kind == "local" else UNLIMITED for kind in kinds),
         )

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from capo_jax.models.architecture import Architecture, require
 from capo_jax.models.attention import KVCache, Past, attend, split_heads
@@ -14,8 +15,11 @@ class Block(nn.Module):
     arch: Architecture
 
     @nn.compact
-    def __call__(self, x_BTD: jax.Array, shared: tuple[jax.Array, ...], past: Past | None) -> tuple[jax.Array, KVCache]:
-        arch, (mask_BTS, *turn) = self.arch, shared
+    def __call__(
+        self, x_BTD: jax.Array, shared: tuple, past: Past | None, window: jax.Array | None
+    ) -> tuple[jax.Array, KVCache]:
+        arch, (layout, turn) = self.arch, shared
+        mask_BTS = layout.within(window)
 
         def project(name: str, heads: int) -> jax.Array:
             width, path = heads * arch.head_width, f"self_attn.{name}_proj"
@@ -54,7 +58,8 @@ class Llama(Transformer):
         arch = self.arch
         table_VD = Embedding(arch.vocab_size, arch.width, "vocab", name="embed_tokens")()
         x_BTD = embed(table_VD, tokens_BT, self.dtype, layout.soft_BTD)
-        x_BTD, cache = self.stack(Block)(x_BTD, (layout.mask_BTS, *rotation(arch, layout.positions_BT)), past)
+        windows = jnp.array(arch.windows) if arch.windows else None
+        x_BTD, cache = self.stack(Block)(x_BTD, (layout, rotation(arch, layout.positions_BT)), past, windows)
         self.declare_head()
         return Norm(arch.norm_epsilon, name=self.LAST_NORM)(x_BTD), cache
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from capo_jax.models.architecture import Architecture, require
+from capo_jax.models.architecture import Architecture, read_windows
 from capo_jax.models.families.llama import Llama
 
 
@@ -11,6 +11,11 @@ class Qwen2(Llama):
 
     @staticmethod
     def read_config(config: dict) -> Architecture:
-        require(config, "use_sliding_window", False)
         defaults = {"max_position_embeddings": 32_768, "num_key_value_heads": 32}
-        return dataclasses.replace(Llama.read_config(defaults | config), qkv_bias=True)
+        return dataclasses.replace(Llama.read_config(defaults | config), qkv_bias=True, windows=qwen_windows(config))
+
+
+def qwen_windows(config: dict) -> tuple[int, ...]:
+    """The first `max_window_layers` layers are those with no window."""
+    size = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    return read_windows(config, size, lambda layer: layer >= config.get("max_window_layers", 28))

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from capo_jax.models.architecture import Architecture, require
+from capo_jax.models.architecture import Architecture
 from capo_jax.models.families.llama import Llama
+from capo_jax.models.families.qwen2 import qwen_windows
 
 
 class Qwen3(Llama):
@@ -11,6 +12,5 @@ class Qwen3(Llama):
 
     @staticmethod
     def read_config(config: dict) -> Architecture:
-        require(config, "use_sliding_window", False)
         defaults = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128}
-        return dataclasses.replace(Llama.read_config(defaults | config), qk_norm=True)
+        return dataclasses.replace(Llama.read_config(defaults | config), qk_norm=True, windows=qwen_windows(config))
