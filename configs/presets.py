@@ -46,6 +46,12 @@ def _pythia(layers: int, width: int, heads: int, vocabulary: int = 50304) -> dic
     }
 
 
+def _gemma3(layers: int, width: int, mlp_width: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:
+    own = {"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 1024, "rms_norm_eps": 1e-6}
+    return _llama(layers, width, mlp_width, heads, kv_heads, 262208, tied=True) | own | more
+
+
+_SMALL_GEMMA3 = {"vocab_size": 262144, "sliding_window": 512}
 _QWEN2: dict[str, Any] = {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-6}
 _QWEN3: dict[str, Any] = _QWEN2 | {"model_type": "qwen3", "head_dim": 128}
 
@@ -88,6 +94,12 @@ PRESETS = {
     "qwen2.5-14b": _llama(48, 5120, 13824, 40, 8, 152064, **_QWEN2),
     "qwen3-0.6b": _llama(28, 1024, 3072, 16, 8, 151936, tied=True, **_QWEN3),
     "qwen3-8b": _llama(36, 4096, 12288, 32, 8, 151936, **_QWEN3),
+    "mistral-7b": _llama(32, 4096, 14336, 32, 8, 32000, model_type="mistral", sliding_window=4096),
+    "gemma-3-270m": _gemma3(18, 640, 2048, 4, 1, **_SMALL_GEMMA3),
+    "gemma-3-1b": _gemma3(26, 1152, 6912, 4, 1, **_SMALL_GEMMA3),
+    "gemma-3-4b": _gemma3(34, 2560, 10240, 8, 4),
+    "gemma-3-12b": _gemma3(48, 3840, 15360, 16, 8),
+    "gemma-3-27b": _gemma3(62, 5376, 21504, 32, 16, head_dim=128, query_pre_attn_scalar=168),
 }
 
 # The preset with a published model's shape. A plan or a dry run uses it when the hub refuses the model.
@@ -105,12 +117,16 @@ SHAPES = {
     "EleutherAI/gpt-neo-2.7B": "gpt-neo-2.7b",
     **{f"EleutherAI/{name}": name for name in PRESETS if name.startswith("pythia")},
     **{f"Qwen/Q{name[1:-1]}B": name for name in PRESETS if name.startswith("qwen")},
+    "mistralai/Mistral-7B-v0.1": "mistral-7b",
+    "google/gemma-3-270m": "gemma-3-270m",
+    **{f"google/gemma-3-{size}-pt": f"gemma-3-{size}" for size in ("1b", "4b", "12b", "27b")},
 }
 
 # Pretraining series, by a pattern of the hub name. A slope is fitted only within one.
 FAMILIES = {
     r"EleutherAI/gpt-neo-.*": "GPT-Neo",
     r"EleutherAI/pythia-[\d.]+[mb]": "Pythia",
+    r"google/gemma-3-(270m|\d+b-pt)": "Gemma 3",
     r"meta-llama/Llama-2-\d+b-hf": "Llama 2",
     r"meta-llama/Llama-3\.1-\d+B": "Llama 3.1",
     r"meta-llama/Llama-3\.2-\d+B": "Llama 3.2",

@@ -15,6 +15,12 @@ class Llama3Scaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class Rope:
+    theta: float = 10_000.0
+    scaling: Llama3Scaling | float = 1.0  # A number slows all frequencies alike.
+
+
+@dataclasses.dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     max_positions: int
@@ -26,12 +32,14 @@ class Architecture:
     head_width: int
     norm_epsilon: float
     tied_head: bool = True
-    rope_theta: float = 10_000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope: Rope = Rope()
+    local_rope: Rope = Rope()  # In Gemma, of the layers with a window.
     windows: tuple[int, ...] = ()  # How many positions each layer sees, its own among them. Empty is all.
-    rope_width: int = 0  # How many of a head's features turn. Zero is all.
+    rope_width: int = 0  # In GPT-NeoX, how many of a head's features turn.
     qkv_bias: bool = False
     qk_norm: bool = False
+    query_scale: float = 0.0  # Zero is one over the root of the head's width.
+    embedding_scale: float = 1.0
     parallel_residual: bool = False  # Whether attention and the MLP read the same input.
 
 

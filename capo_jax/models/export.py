@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,22 +22,23 @@ def peft_tensors(model: Transformer, adapter: Tree) -> Iterator[tuple[str, np.nd
     for (*path, factor), w_1LRD in traverse_util.flatten_dict(adapter["lora"]).items():
         for name, w_RD in zip(tensor_names(model, tuple(path)), np.asarray(w_1LRD)[0], strict=True):
             yield (
-                f"base_model.model.{model.PREFIX}{name}.lora_{factor.upper()}.weight",
+                f"base_model.model.{model.PREFIX}{model.PART}{name}.lora_{factor.upper()}.weight",
                 w_RD if factor == "a" else w_RD.T,
             )
 
 
 def tempered_norm(model: Transformer, params: Tree, temperature: float) -> Tree:
     """The weights to replace so that the logits are divided by `temperature`."""
-    own = params[model.LAST_NORM]
-    return {model.LAST_NORM: {name: np.asarray(weight, np.float32) / temperature for name, weight in own.items()}}
+    own = {name: np.asarray(weight, np.float32) / temperature for name, weight in params[model.LAST_NORM].items()}
+    own["weight"] += model.GAIN_OFFSET * (1 / temperature - 1)
+    return {model.LAST_NORM: own}
 
 
 def write_peft_adapter(
     policy: Policy, adapter: Tree, base_name: str, folder: pathlib.Path, revision: str = "", replaced: Tree = None
 ) -> None:
     """`replaced` are top-level modules whose weights take the place of the base's."""
-    layers = adapter["lora"][policy.model.STACK]
+    layers, prefix = adapter["lora"][policy.model.STACK], policy.model.PREFIX + policy.model.PART
     rank = next(iter(layers.values()))["a"].shape[2]  # A blend's is the sum of its adapters'.
     config = {
         "peft_type": "LORA",
@@ -48,17 +50,19 @@ def write_peft_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": sorted(name.rpartition(".")[2] for name in layers),
-        **({"modules_to_save": [policy.model.PREFIX + name for name in replaced]} if replaced else {}),
+        **({"exclude_modules": f"(?!{re.escape(prefix)}).*"} if policy.model.PART else {}),
+        **({"modules_to_save": [prefix + name for name in replaced]} if replaced else {}),
         "inference_mode": True,
     }
     _write_json(folder / "adapter_config.json", config)
-    whole = {f"base_model.model.{name}": weight for name, weight in named_tensors(policy.model, replaced or {})}
+    saved = traverse_util.flatten_dict(replaced or {}, sep=".")
+    whole = {f"base_model.model.{prefix}{name}": weight for name, weight in saved.items()}
     _write_tensors(folder / "adapter_model.safetensors", dict(peft_tensors(policy.model, adapter)) | whole)
 
 
 def write_model(model: Transformer, params: Tree, config: Mapping[str, Any], folder: pathlib.Path) -> None:
     """In float32, since rounding to bfloat16 can undo a small update. The host holds one shard at a time."""
-    kept = {key: value for key, value in config.items() if key != "torch_dtype"}
+    kept = {key: value for key, value in model.text_config(dict(config)).items() if key != "torch_dtype"}
     own = {"architectures": [model.CLASS], "dtype": "float32", "tie_word_embeddings": model.arch.tied_head}
     _write_json(folder / "config.json", kept | own)
     files: dict[str, str] = {}
@@ -74,8 +78,10 @@ def write_model(model: Transformer, params: Tree, config: Mapping[str, Any], fol
         _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def write_embedding(embeddings_11KD: Tree, folder: pathlib.Path) -> None:
-    _write_tensors(folder / "annotator.safetensors", {"embedding": np.asarray(embeddings_11KD)[0, 0]})
+def write_embedding(model: Transformer, embeddings_11KD: Tree, folder: pathlib.Path) -> None:
+    """As `inputs_embeds` takes it, which is after any scaling."""
+    embedding_KD = np.asarray(embeddings_11KD)[0, 0] * model.arch.embedding_scale
+    _write_tensors(folder / "annotator.safetensors", {"embedding": embedding_KD})
 
 
 def write_generation_config(eos: int, max_new_tokens: int, folder: pathlib.Path) -> None:

@@ -141,10 +141,11 @@ def embed(table_VD: jax.Array, ids_BT: jax.Array, dtype: Any, soft_BTD: jax.Arra
 
 
 class Norm(Weighted):
-    """RMSNorm, or LayerNorm if `centred`. Statistics are float32."""
+    """RMSNorm, or LayerNorm if `centred`. Statistics are float32. The gain is `offset` plus the weight."""
 
     epsilon: float
     centred: bool = False
+    offset: float = 0.0
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
@@ -152,7 +153,7 @@ class Norm(Weighted):
         if self.centred:
             y_BTD -= y_BTD.mean(-1, keepdims=True)
         y_BTD *= jax.lax.rsqrt(jnp.square(y_BTD).mean(-1, keepdims=True) + self.epsilon)
-        y_BTD *= self.weight("weight", initializers.ones, shape, (None,))
+        y_BTD *= self.offset + self.weight("weight", initializers.constant(1 - self.offset), shape, (None,))
         if self.centred:
             y_BTD += self.weight("bias", initializers.zeros, shape, (None,))
         return y_BTD.astype(x_BTD.dtype)

@@ -80,6 +80,8 @@ class PeftAdapter:
                 views[name] = view
         for (module, is_table), own in factors.items():
             name = tensors.our_name(f"{module}.weight", family)
+            if re.fullmatch(family.IGNORED, name):
+                continue
             if not {"A", "B"} <= own.keys():
                 raise self._unsupported(f"the tensors of {module}")
             b_OR, a_RI = (own["A"].T, own["B"].T) if is_table else (own["B"], own["A"])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from capo_jax.models.architecture import Architecture, Llama3Scaling
+from capo_jax.models.architecture import Llama3Scaling, Rope
 
 
 def rope_settings(config: dict) -> dict[str, Any]:
@@ -15,33 +15,33 @@ def rope_settings(config: dict) -> dict[str, Any]:
     return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
-def read_rope(config: dict, theta_key: str = "rope_theta") -> dict[str, Any]:
-    """The fields of an `Architecture`."""
-    rope = rope_settings(config)
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3"):
-        raise ValueError(f"the RoPE type {rope_type!r} is not supported, only 'default' and 'llama3'")
-    scaling = (rope[field.name] for field in dataclasses.fields(Llama3Scaling))
-    return {
-        "rope_theta": float(rope.get("rope_theta", config.get(theta_key, 10_000))),
-        "rope_scaling": Llama3Scaling(*scaling) if rope_type == "llama3" else None,
-    }
+def read_rope(settings: dict[str, Any], theta: float) -> Rope:
+    """`theta` holds unless the settings have their own."""
+    theta = float(settings.get("rope_theta", theta))
+    match settings.get("rope_type", settings.get("type", "default")):
+        case "default":
+            return Rope(theta)
+        case "linear":
+            return Rope(theta, float(settings["factor"]))
+        case "llama3":
+            return Rope(theta, Llama3Scaling(*(settings[field.name] for field in dataclasses.fields(Llama3Scaling))))
+        case other:
+            raise ValueError(f"the RoPE type {other!r} is not supported, only 'default', 'linear' and 'llama3'")
 
 
-def rope_frequencies(arch: Architecture) -> np.ndarray:
-    width = arch.rope_width or arch.head_width
-    frequencies = arch.rope_theta ** -(np.arange(0, width, 2) / width)
-    if scaling := arch.rope_scaling:
-        # Llama 3 slows the low frequencies by `factor`, keeps the high ones, and blends between.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequencies *= kept + (1 - kept) / scaling.factor
-    return frequencies.astype(np.float32)
+def rope_frequencies(rope: Rope, width: int) -> np.ndarray:
+    frequencies, scaling = rope.theta ** -(np.arange(0, width, 2) / width), rope.scaling
+    if not isinstance(scaling, Llama3Scaling):
+        return (frequencies / scaling).astype(np.float32)
+    # Llama 3 slows the low frequencies by `factor`, keeps the high ones, and blends between.
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+    return (frequencies * (kept + (1 - kept) / scaling.factor)).astype(np.float32)
 
 
-def rotation(arch: Architecture, positions_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The cosines and sines that `rotate` takes."""
-    angles_BTh = positions_BT[..., None] * rope_frequencies(arch)
+def rotation(rope: Rope, width: int, positions_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines with which `rotate` turns `width` features."""
+    angles_BTh = positions_BT[..., None] * rope_frequencies(rope, width)
     return jnp.cos(angles_BTh), jnp.sin(angles_BTh)
 
 

@@ -41,6 +41,7 @@ def our_name(stored: str, family: Family) -> str:
     """Without the family's prefix."""
     # The first BERT files kept TensorFlow's names for LayerNorm.
     name = stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    name = name.replace(family.PART, "", 1)  # It stands before the prefix in files, and after it in adapters.
     name = re.sub(r"^lm_head\b", family.HEAD, name)  # transformers 5 has one name for every head.
     return name.removeprefix(family.PREFIX)
 

@@ -48,9 +48,16 @@ class Transformer(nn.Module):
     PREFIX: ClassVar[str]  # Before every tensor's name but the head's.
     STACK: ClassVar[str]  # The submodule whose weights have a leading layer axis.
     TABLES: ClassVar[tuple[str, ...]]  # The embedding submodules, the tokens' first.
-    LAST_NORM: ClassVar[str]  # The submodule just before the head. Scaling its weights scales the logits.
+    LAST_NORM: ClassVar[str]  # The submodule just before the head. Scaling its gain scales the logits.
     HEAD: ClassVar[str] = "lm_head"  # The name of an untied head.
     IGNORED: ClassVar[str]  # Matches the tensors in a file that are not weights of ours.
+    GAIN_OFFSET: ClassVar[float] = 0.0  # What the last norm adds to its weight.
+    PART: ClassVar[str] = ""  # Follows the prefix in transformers, if the text model is a part of a larger one.
+
+    @staticmethod
+    def text_config(config: dict) -> dict:
+        """The config of the text model alone, which is what a merged export holds."""
+        return config
 
     @staticmethod
     def read_config(config: dict) -> Architecture:

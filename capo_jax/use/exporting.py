@@ -115,7 +115,7 @@ def export_model(trained: TrainedCell, annotator: str, method: str, out: pathlib
                 norm = temperature != 1 and export.tempered_norm(policy.model, backbone.load(jnp.float32), temperature)
                 export.write_peft_adapter(policy, adapter, backbone.source.name, folder, backbone.source.commit, norm)
             if embedding is not None:
-                export.write_embedding(embedding, folder)
+                export.write_embedding(policy.model, embedding, folder)
                 log.warning("The prompt must end with the embedding in annotator.safetensors. README.md shows how.")
             _describe(trained, annotator, method, is_whole, embedding is not None, folder)
             if out.exists():  # It may be the current directory, so it is filled and not replaced.

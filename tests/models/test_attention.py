@@ -7,6 +7,9 @@ import pytest
 
 from capo_jax.data import packing
 from capo_jax.models import transformer
+from capo_jax.models.adapters import Policy
+from capo_jax.models.sources import Source
+from capo_jax.training import costs
 from capo_jax.training.scoring import response_logprobs
 from tests import support
 
@@ -15,7 +18,7 @@ def loss_of(policy, base):
     return lambda adapter, rows: response_logprobs(policy, policy.variables(base, adapter), rows).sum()
 
 
-@pytest.mark.parametrize("kind", ["gpt_neo", pytest.param("llama", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["gpt_neo", *(pytest.param(k, marks=pytest.mark.full) for k in ("llama", "gemma3"))])
 def test_queries_in_turns_give_the_same_gradient(kind, tiny_model, monkeypatch):
     policy, base, _ = support.load(tiny_model(kind))
     rows = support.as_device(packing.stack(support.packed(support.random_groups(70, longest=20), 1348)[:2]))
@@ -39,3 +42,17 @@ def test_memory_grows_with_a_rows_length_and_not_its_square(tiny_model):
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert scratch(16384) < 4.4 * scratch(4096)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gpt_neo"])
+def test_flops_count_the_keys_that_the_masks_show(kind, tiny_model):
+    policy, rows = Policy(Source(str(tiny_model(kind))).build()), support.packed(support.random_groups(6), 64)
+    arch, batch, work = policy.model.arch, packing.stack(rows), costs.measure(rows)
+    layout, is_used = (
+        transformer.tree_layout(batch.positions, batch.reach),
+        np.arange(64) < packing.used_slots(batch)[:, None],
+    )
+    visible = [int(np.array(layout.within(window))[is_used].sum()) for window in arch.windows]
+    assert min(visible) < max(visible)
+    attention = costs.flops(policy, work, training=False) - costs.flops(policy, work._replace(by_position=()), False)
+    assert attention == 4 * arch.heads * arch.head_width * sum(visible)

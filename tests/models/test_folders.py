@@ -76,6 +76,7 @@ ENDS = {"target_modules": ["embed_tokens", "lm_head", "up_proj"]}
         pytest.param("gpt_neo", {"target_modules": "all-linear", "bias": "all"}, marks=full),
         pytest.param("gpt_neox", {"bias": "lora_only"}, marks=full),
         pytest.param("qwen3", MIXED, marks=full),
+        pytest.param("gemma3_vision", {"target_modules": ["q_proj", "up_proj"]}, marks=full),  # In the tower too.
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -44,6 +44,7 @@ def test_a_config_that_would_give_other_logits_is_refused(folder, change, messag
         ("gpt_neox", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "even number of each head's features, not 3"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "no sliding window is in use"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types must give"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0 is not supported"),
         ("qwen3", {"rope_scaling": {"type": "yarn"}}, "RoPE type 'yarn' is not supported"),
     ],
 )

@@ -1,5 +1,6 @@
 """Our models against transformers, on the same files."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -12,6 +13,7 @@ from capo_jax.data import demo
 from capo_jax.data.encoding import Codec
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.models import export
+from capo_jax.models.adapters import cue
 from capo_jax.models.embedder import Embedder
 from capo_jax.models.sources import Source
 from capo_jax.models.tokenizer import load_tokenizer
@@ -29,8 +31,16 @@ def our_logits(folder):
     return np.asarray(hidden[0] @ policy.model.head(params).T)
 
 
+def full(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.full) for kind in kinds]
+
+
 @pytest.mark.parametrize(
-    "kind", ["llama", "llama_tied", "llama3", "gpt_neo", "gpt_neox", "gpt_neox_serial", "qwen2", "qwen3"]
+    "kind",
+    [
+        *("llama", "llama_tied", "llama3", "gpt_neo", "gpt_neox", "gpt_neox_serial", "qwen2_window", "qwen3", "gemma3"),
+        *full("qwen2", "qwen3_window", "mistral"),
+    ],
 )
 def test_logits_and_parameter_counts_match(kind, tiny_model):
     theirs = reference.load(tiny_model(kind))
@@ -56,6 +66,66 @@ def test_pythias_old_names_for_rope_settings_give_the_same_logits(tiny_model, tm
     assert np.abs(our_logits(tmp_path) - our_logits(tiny_model("gpt_neox"))).max() > 0.01
 
 
+@pytest.mark.parametrize(
+    ("kind", "older"),
+    [
+        ("qwen2_window", {}),
+        (
+            "gemma3",
+            {
+                "rope_parameters": None,
+                "rope_theta": 5000,
+                "rope_local_base_freq": 50,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "sliding_window_pattern": 2,
+            },
+        ),
+    ],
+)
+def test_older_files_without_layer_types_give_the_same_model(kind, older, tiny_model):
+    source = Source(str(tiny_model(kind)))
+    assert Source(kind, source.config | older | {"layer_types": None}).build() == source.build()
+
+
+def test_a_gemma_that_names_only_its_sizes_has_the_defaults_of_transformers():
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 13, "sliding_window": 1024}
+    sparse = {"text_config": sizes | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}}
+    whole = transformers.Gemma3Config(**copy.deepcopy(sparse)).to_dict()
+    assert Source("sparse", sparse | {"model_type": "gemma3"}).build() == Source("whole", whole).build()
+
+
+@pytest.mark.parametrize("is_as_published", [True, *full(False)])
+def test_a_gemma_with_a_vision_tower_gives_its_text_logits(is_as_published, tmp_path):
+    reference.write_tiny_model("gemma3_vision", tmp_path, support.VOCABULARY, save_original_format=is_as_published)
+    np.testing.assert_allclose(our_logits(tmp_path), reference.logits(reference.load(tmp_path), IDS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.parametrize("kind", ["gemma3", "gemma3_vision"])
+def test_gemmas_exports_keep_a_temperature_and_an_annotators_embedding(kind, tiny_model, tmp_path):
+    import peft
+    import safetensors.torch
+    import torch
+
+    policy, base, _ = support.load(tiny_model(kind))
+    policy = dataclasses.replace(policy, annotators=1)
+    adapter, ids = support.random_adapters(policy, base), np.array([*IDS[:20], *cue()])
+    hidden, _ = policy.apply(policy.variables(base, adapter), ids[None], causal_layout(len(ids)))
+    norm = export.tempered_norm(policy.model, base, 2.0)
+    export.write_peft_adapter(policy, adapter, str(tiny_model(kind)), tmp_path, replaced=norm)
+    export.write_embedding(policy.model, adapter["embeddings"], tmp_path)
+
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    own = safetensors.torch.load_file(tmp_path / "annotator.safetensors")["embedding"]
+    with torch.no_grad():
+        embeds = torch.cat([theirs.get_input_embeddings()(torch.tensor(IDS[:20])), own])
+        expected = theirs(inputs_embeds=embeds[None]).logits[0]
+    np.testing.assert_allclose(hidden[0] @ policy.model.head(base).T / 2, expected, atol=1e-4, rtol=0)
+
+
 def test_shards_load_as_one_file_does(tiny_model, tmp_path):
     reference.write_tiny_model("llama", tmp_path, support.VOCABULARY, max_shard_size="40KB")
     assert len(Source(str(tmp_path)).weight_files) > 2
@@ -72,10 +142,10 @@ def assert_scores_and_greedy_text_match(name, groups, row_length, eos, tolerance
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama3", "gpt_neo", "gpt_neox", *(pytest.param(k, marks=pytest.mark.full) for k in ("qwen2", "qwen3"))]
+    "kind", ["llama3", "gpt_neo", "gemma3", *full("gpt_neox", "gpt_neox_serial", "qwen2", "qwen3_window", "mistral")]
 )
 def test_packed_scores_and_cached_decoding_match(kind, tiny_model):
-    # GPT-Neo's window is 8 here, so it cuts through prompts and responses alike.
+    # Each window is 8 here, so it cuts through prompts and responses alike.
     assert_scores_and_greedy_text_match(tiny_model(kind), support.random_groups(5), 128, 0, 1e-4)
 
 
@@ -133,7 +203,7 @@ def assert_exports_give_our_text(name, ours, prompts, folder, scale=1.0):
         ("gpt_neox", ()),
         pytest.param("gpt_neox", ("query_key_value", "dense"), marks=pytest.mark.full),
         pytest.param("qwen2", (), marks=pytest.mark.full),
-        pytest.param("qwen3", (), marks=pytest.mark.full),
+        *(pytest.param(k, (), marks=pytest.mark.full) for k in ("qwen3_window", "mistral", "gemma3", "gemma3_vision")),
     ],
 )
 def test_peft_and_transformers_give_our_greedy_text_from_exports(kind, targets, tiny_model, tmp_path):

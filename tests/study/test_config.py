@@ -29,6 +29,17 @@ def test_every_shipped_config_is_valid_and_names_known_models(name, tmp_path):
         ("qwen2.5-0.5b", 494_032_768),
         ("qwen2.5-14b", 14_770_033_664),
         ("qwen3-8b", 8_190_735_360),
+        ("mistral-7b", 7_241_732_096),
+        ("gemma-3-270m", 268_098_176),
+        *(
+            pytest.param(name, size, marks=pytest.mark.full)  # From 4B up, without the vision tower.
+            for name, size in [
+                ("gemma-3-1b", 999_885_952),
+                ("gemma-3-4b", 3_880_263_168),
+                ("gemma-3-12b", 11_766_034_176),
+                ("gemma-3-27b", 27_009_346_304),
+            ]
+        ),
     ],
 )
 def test_presets_have_the_published_sizes(name, parameters):
@@ -42,7 +53,9 @@ def test_families_are_pretraining_series():
     assert [family_of(name) for name in names] == ["SmolLM2-Instruct", "Llama 2", "GPT-Neo", "llama (from scratch)"]
 
 
-@pytest.mark.parametrize(("config", "family"), [("scale_pythia", "Pythia"), ("scale_qwen", "Qwen2.5")])
+@pytest.mark.parametrize(
+    ("config", "family"), [("scale_pythia", "Pythia"), ("scale_qwen", "Qwen2.5"), ("scale_gemma", "Gemma 3")]
+)
 def test_a_ladder_is_one_family(config, family):
     cells = configs.read_config_file(config).cells
     assert {family_of(cell["model.name"]) for cell in cells} == {family}

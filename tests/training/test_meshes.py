@@ -26,7 +26,7 @@ def on_eight_devices(model, rank, meshes):
         ("llama", 0, [(2, 2, 2)]),
         *(
             pytest.param(kind, rank, MESHES, marks=pytest.mark.full)
-            for kind in ("llama", "llama_odd", "gpt_neo", "gpt_neox", "qwen2", "qwen3")
+            for kind in ("llama", "llama_odd", "gpt_neo", "gpt_neox", "qwen2", "qwen3", "gemma3")
             for rank in (0, 4)
         ),
     ],

@@ -1,6 +1,7 @@
 """The model families, by the `model_type` of their config.json. Each is one file, and one entry here."""
 
 from capo_jax.models.families.bert import Bert
+from capo_jax.models.families.gemma3 import Gemma3, Gemma3WithVision
 from capo_jax.models.families.gpt_neo import GPTNeo
 from capo_jax.models.families.gpt_neox import GPTNeoX
 from capo_jax.models.families.llama import Llama
@@ -12,6 +13,8 @@ from capo_jax.models.transformer import Transformer
 
 DECODERS: dict[str, type[Transformer]] = {
     "llama": Llama,
+    "gemma3_text": Gemma3,
+    "gemma3": Gemma3WithVision,
     "gpt_neo": GPTNeo,
     "gpt_neox": GPTNeoX,
     "mistral": Mistral,

@@ -51,7 +51,8 @@ class GPTNeoX(Transformer):
         arch = self.arch
         table_VD = Embedding(arch.vocab_size, arch.width, "vocab", name="embed_in")()
         x_BTD = embed(table_VD, tokens_BT, self.dtype, layout.soft_BTD)
-        x_BTD, cache = self.stack(Block)(x_BTD, (layout.mask_BTS, *rotation(arch, layout.positions_BT)), past)
+        turn = rotation(arch.rope, arch.rope_width, layout.positions_BT)
+        x_BTD, cache = self.stack(Block)(x_BTD, (layout.mask_BTS, *turn), past)
         self.declare_head()
         return Norm(arch.norm_epsilon, centred=True, name=self.LAST_NORM)(x_BTD), cache
 
@@ -77,5 +78,5 @@ class GPTNeoX(Transformer):
             tied_head=config.get("tie_word_embeddings", False),
             rope_width=rope_width,
             parallel_residual=config.get("use_parallel_residual", True),
-            **read_rope(config, theta_key="rotary_emb_base"),
+            rope=read_rope(rope_settings(config), config.get("rotary_emb_base", 10_000)),
         )

@@ -1,13 +1,15 @@
 """Llama: RMSNorm, rotary positions, grouped key-value heads and a gated MLP."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from capo_jax.models.architecture import Architecture, require
-from capo_jax.models.attention import KVCache, Past, attend, split_heads
+from capo_jax.models.attention import KVCache, Mask, Past, attend, split_heads
 from capo_jax.models.layers import Embedding, Linear, Norm, embed
-from capo_jax.models.rope import read_rope, rotate, rotation
+from capo_jax.models.rope import read_rope, rope_settings, rotate, rotation
 from capo_jax.models.transformer import TokenLayout, Transformer
 
 
@@ -18,29 +20,37 @@ class Block(nn.Module):
     def __call__(
         self, x_BTD: jax.Array, shared: tuple, past: Past | None, window: jax.Array | None
     ) -> tuple[jax.Array, KVCache]:
-        arch, (layout, turn) = self.arch, shared
-        mask_BTS = layout.within(window)
+        layout, turn = shared
+        h_BTD, own = self.attention(self.norm("input_layernorm", x_BTD), turn, past, layout.within(window))
+        x_BTD += h_BTD
+        return x_BTD + self.mlp(self.norm("post_attention_layernorm", x_BTD), nn.silu), own
+
+    @nn.nowrap
+    def norm(self, name: str, x: jax.Array) -> jax.Array:
+        return Norm(self.arch.norm_epsilon, name=name)(x)
+
+    @nn.nowrap
+    def attention(self, x_BTD: jax.Array, turn: tuple, past: Past | None, mask_BTS: Mask) -> tuple[jax.Array, KVCache]:
+        arch = self.arch
 
         def project(name: str, heads: int) -> jax.Array:
             width, path = heads * arch.head_width, f"self_attn.{name}_proj"
             linear = Linear(width, ("heads", "embed"), arch.qkv_bias, unrounded=name != "v", name=path)
-            return split_heads(linear(h_BTD), heads)
+            return split_heads(linear(x_BTD), heads)
 
         def rotated(name: str, heads: int) -> jax.Array:
             x_BNTH = project(name, heads)
-            if arch.qk_norm:
-                x_BNTH = Norm(arch.norm_epsilon, name=f"self_attn.{name}_norm")(x_BNTH)
-            return rotate(x_BNTH, *turn)
+            return rotate(self.norm(f"self_attn.{name}_norm", x_BNTH) if arch.qk_norm else x_BNTH, *turn)
 
-        h_BTD = Norm(arch.norm_epsilon, name="input_layernorm")(x_BTD)
-        q_BNTH = rotated("q", arch.heads) * arch.head_width**-0.5
+        q_BNTH = rotated("q", arch.heads) * (arch.query_scale or arch.head_width**-0.5)
         own = KVCache(rotated("k", arch.kv_heads), project("v", arch.kv_heads))
-        x_BTD += Linear(arch.width, ("embed", "heads"), name="self_attn.o_proj")(attend(q_BNTH, own, past, mask_BTS))
+        return Linear(arch.width, ("embed", "heads"), name="self_attn.o_proj")(attend(q_BNTH, own, past, mask_BTS)), own
 
-        h_BTD = Norm(arch.norm_epsilon, name="post_attention_layernorm")(x_BTD)
-        gate_BTF = Linear(arch.mlp_width, ("mlp", "embed"), name="mlp.gate_proj")(h_BTD)
-        up_BTF = Linear(arch.mlp_width, ("mlp", "embed"), name="mlp.up_proj")(h_BTD)
-        return x_BTD + Linear(arch.width, ("embed", "mlp"), name="mlp.down_proj")(nn.silu(gate_BTF) * up_BTF), own
+    @nn.nowrap
+    def mlp(self, x_BTD: jax.Array, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        gate_BTF = Linear(self.arch.mlp_width, ("mlp", "embed"), name="mlp.gate_proj")(x_BTD)
+        up_BTF = Linear(self.arch.mlp_width, ("mlp", "embed"), name="mlp.up_proj")(x_BTD)
+        return Linear(self.arch.width, ("embed", "mlp"), name="mlp.down_proj")(activation(gate_BTF) * up_BTF)
 
 
 class Llama(Transformer):
@@ -59,7 +69,8 @@ class Llama(Transformer):
         table_VD = Embedding(arch.vocab_size, arch.width, "vocab", name="embed_tokens")()
         x_BTD = embed(table_VD, tokens_BT, self.dtype, layout.soft_BTD)
         windows = jnp.array(arch.windows) if arch.windows else None
-        x_BTD, cache = self.stack(Block)(x_BTD, (layout, rotation(arch, layout.positions_BT)), past, windows)
+        turn = rotation(arch.rope, arch.head_width, layout.positions_BT)
+        x_BTD, cache = self.stack(Block)(x_BTD, (layout, turn), past, windows)
         self.declare_head()
         return Norm(arch.norm_epsilon, name=self.LAST_NORM)(x_BTD), cache
 
@@ -80,5 +91,5 @@ class Llama(Transformer):
             head_width=config.get("head_dim") or config["hidden_size"] // heads,
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             tied_head=config.get("tie_word_embeddings", False),
-            **read_rope(config),
+            rope=read_rope(rope_settings(config), config.get("rope_theta", 10_000)),
         )

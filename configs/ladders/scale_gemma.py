@@ -1,0 +1,16 @@
+"""Gemma 3 from 270M to 27B on VariErrNLI. The models are gated."""
+
+from capo_jax.configs.ladders import TUNED
+from ml_collections import ConfigDict
+
+from capo_jax import axis, grid, load_config
+
+
+def get_config() -> ConfigDict:
+    return load_config("varierr", TUNED)
+
+
+def get_sweep() -> list[dict]:
+    small = axis("model.name", [f"google/gemma-3-{size}" for size in ("270m", "1b-pt")])
+    large = axis("model.name", [f"google/gemma-3-{size}-pt" for size in ("4b", "12b", "27b")])
+    return grid(small + grid(large, [{"model.remat": True}]), axis("seed", range(3)))
