@@ -22,7 +22,7 @@ from capo_jax.compute.topologies import peak_flops_of
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup, Rows
 from capo_jax.errors import CapoError
-from capo_jax.models import axes
+from capo_jax.models import axes, fused
 from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.models.sources import Source
@@ -30,7 +30,7 @@ from capo_jax.models.transformer import declare
 from capo_jax.models.weights import load_weights
 from capo_jax.steps import leases
 from capo_jax.storage import Record
-from capo_jax.training import costs, hosts, meshes, timing
+from capo_jax.training import attention_check, costs, hosts, meshes, timing
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import Hyperparameters, Trainer
@@ -43,6 +43,7 @@ _BFLOAT16_ERROR = 0.1
 _LEAST_SHARE = 0.3  # Of the published peak, for one large matrix product.
 _TIMED_SECONDS = 5.0
 _ROWS = 4
+_ROW_LENGTH = 512  # Of the rows that are timed.
 
 _WRONG = (
     "Do not train here. Install the versions in constraints.txt, unset XLA_FLAGS and LIBTPU_INIT_ARGS, and try each "
@@ -72,6 +73,10 @@ class Doctor:
             "step": (self.step, _WRONG),
             "decoding": (self.decoding, _WRONG),
             "bfloat16": (self.bfloat16, "Set model.dtype=float32 on this machine."),
+            "attention": (
+                self.attention,
+                "With model.attention=auto, runs here use XLA. A GPU needs the `cuda` extra.",
+            ),
             "workdir": (self.files, "Mend its permissions or choose another. A gs:// path needs the `gcs` extra."),
             "speed": (self.speed, "See that no other job uses the device, and that it is not throttled."),
         }
@@ -129,6 +134,13 @@ class Doctor:
             error < _BFLOAT16_ERROR, f"loss and gradient differ from float32 by {error:.1e}", {"error": error}
         )
 
+    def attention(self) -> Finding:
+        if axes.platform(self.mesh) not in fused.KERNELS:
+            return Finding(True, "this device has no fused kernel, so XLA is used", {})
+        found = attention_check.compare(_attention_of(_policy("llama-1b", "bfloat16")), self.mesh.local_devices[0])
+        figures = {name: getattr(found, name) for name in ("error", "xla_seconds", "fused_seconds")}
+        return Finding(found.agrees, found.detail, {name: x for name, x in figures.items() if np.isfinite(x)})
+
     def files(self) -> Finding:
         if not self.workdir and jax.process_count() > 1:
             return Finding(False, "Several hosts need a --workdir that they share.", {})
@@ -158,9 +170,10 @@ class Doctor:
         is_cpu, mesh = meshes.is_cpu(self.mesh), meshes.make_mesh(fsdp=1)
         name, dtype, rows = ("llama-10m", "float32", 1) if is_cpu else ("llama-1b", "bfloat16", 8)
         policy = _policy(name, dtype)
+        policy = dataclasses.replace(policy, fused=attention_check.uses_kernel("auto", _attention_of(policy), mesh))
         base = load_weights(_preset(name), policy.model, policy.model.dtype, mesh)
         trainer = Trainer(Recipe(policy, Objective(pairwise), rows * mesh.size), base, mesh)
-        row = _rows(512, 1)[0]
+        row = _rows(_ROW_LENGTH, 1)[0]
         batch = packing.stack([row] * len(meshes.local_slots(rows * mesh.size, mesh)))
         state = trainer.start([_random(policy.declare(), jnp.float32, mesh)])
         # All hosts must take the same number of steps, so there the clock cannot end them.
@@ -225,6 +238,10 @@ def _preset(name: str) -> Source:
 
 def _policy(name: str, dtype: str) -> Policy:
     return Policy(_preset(name).build(dtype=jnp.dtype(dtype)), rank=16, alpha=32.0)
+
+
+def _attention_of(policy: Policy) -> attention_check.Shape:
+    return attention_check.Shape.of(policy.model, _ROW_LENGTH)
 
 
 def _random(declared: Tree, dtype: Any, mesh: Mesh) -> Tree:

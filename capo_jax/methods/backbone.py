@@ -28,7 +28,7 @@ from capo_jax.models.weights import load_weights
 from capo_jax.steps.description import stand_in
 from capo_jax.steps.step import Value
 from capo_jax.steps.store import Context
-from capo_jax.training import hosts, meshes, placement
+from capo_jax.training import attention_check, hosts, meshes, placement
 from capo_jax.training.execution import Execution
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import Trainer
@@ -79,6 +79,7 @@ def execution_of(config: ConfigDict) -> Execution:
     return Execution(
         mesh=(config.mesh.data, config.mesh.fsdp, config.mesh.tensor),
         remat=config.model.remat,
+        attention=config.model.attention,
         microbatches=config.batch.microbatches,
         adapters=config.batch.adapters,
         checkpoint_every=config.train.checkpoint_every,
@@ -183,7 +184,14 @@ class Backbone:
         if model.is_encoder:
             return Policy(self.source.build(ENCODERS, remat=remat))
         built = self.source.build(dtype=jnp.dtype(model.dtype), remat=remat)
-        return Policy(built, model.rank, model.alpha, model.targets)
+        return Policy(built, model.rank, model.alpha, model.targets, fused=self.execution.attention == "fused")
+
+    def _checked(self, policy: Policy) -> Policy:
+        """With the attention kernel that these devices bear out. It runs on them, and all hosts must come here."""
+        shape = attention_check.Shape.of(policy.model, self.execution.row_length)
+        return dataclasses.replace(
+            policy, fused=attention_check.uses_kernel(self.execution.attention, shape, self.mesh)
+        )
 
     @functools.cached_property
     def parameters(self) -> dict[str, int]:
@@ -234,6 +242,8 @@ class Backbone:
         return Recipe(self.policy, objective, rows, parts or 1, clip_norm, weight_decay)
 
     def trainer(self, recipe: Recipe, base: Tree) -> Trainer:
+        if isinstance(recipe.policy, Policy):
+            recipe = dataclasses.replace(recipe, policy=self._checked(recipe.policy))
         return Trainer(recipe, base, self.mesh, self.execution.checkpoint_every)
 
     @functools.cached_property
@@ -250,7 +260,7 @@ class Backbone:
     def runner(self, adapter: Tree, interruptible: bool = True) -> Runner:
         """`adapter` is {} for the untrained model."""
         return Runner(
-            self.policy,
+            self._checked(self.policy),
             self.frozen if adapter else self.pretrained,
             adapter,
             self.mesh,

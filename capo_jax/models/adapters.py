@@ -42,6 +42,7 @@ class Policy:
         rank: Zero tunes all weights.
         targets: The linear layers that get LoRA, by the last part of their names, as in PEFT. Empty is all.
         annotators: How many have embeddings.
+        fused: Whether packed rows go through a library's attention kernel.
     """
 
     model: Transformer
@@ -49,6 +50,7 @@ class Policy:
     alpha: float = 0.0
     targets: tuple[str, ...] = ()
     annotators: int = 0
+    fused: bool = False
 
     def __post_init__(self) -> None:
         for name in self.targets:

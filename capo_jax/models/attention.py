@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from capo_jax.models import fused
 from capo_jax.models.axes import constrain
 from capo_jax.models.layers import product
 
@@ -58,6 +59,10 @@ class TreeMask(NamedTuple):
         return mask_BTS & (positions_BT1 - self.positions_BS[:, None] < self.window)
 
 
+class FusedMask(TreeMask):
+    """One that asks for a library's kernel."""
+
+
 Mask = jax.Array | TreeMask
 
 
@@ -73,7 +78,9 @@ def attend(q_BNTH: jax.Array, own: KVCache, past: Past | None, mask_BTS: Mask, c
     """
     rows, heads, length, width = q_BNTH.shape
     q_BKGTH = q_BNTH.reshape(rows, own.keys.shape[1], -1, length, width)
-    if isinstance(mask_BTS, TreeMask):
+    if isinstance(mask_BTS, FusedMask):
+        y_BKGTH = fused.attend(q_BNTH, *own, mask_BTS.for_queries(length))
+    elif isinstance(mask_BTS, TreeMask):
         y_BKGTH = _attend_in_turns(q_BKGTH, own, mask_BTS)
     elif past is not None:
         y_BKGTH = _attend_with_past(q_BKGTH, own, past, mask_BTS)

@@ -12,7 +12,7 @@ import numpy as np
 
 from capo_jax.errors import CapoError
 from capo_jax.models.architecture import Architecture
-from capo_jax.models.attention import Mask, Past, TreeMask
+from capo_jax.models.attention import FusedMask, Mask, Past, TreeMask
 from capo_jax.models.axes import Tree
 from capo_jax.models.layers import Embedding
 
@@ -112,7 +112,9 @@ def causal_layout(length: int, rows: int = 1) -> TokenLayout:
     return TokenLayout(positions_BT, positions_BT, positions_BT[:, :, None] >= positions_BT[:, None, :])
 
 
-def tree_layout(positions_BT: jax.Array, reach_BT: jax.Array) -> TokenLayout:
+def tree_layout(positions_BT: jax.Array, reach_BT: jax.Array, fused: bool = False) -> TokenLayout:
+    if fused:
+        return TokenLayout(positions_BT, positions_BT, FusedMask(positions_BT, reach_BT))
     mask, length = TreeMask(positions_BT, reach_BT), positions_BT.shape[1]
     return TokenLayout(positions_BT, positions_BT, mask if length > LONG_ROW else mask.for_queries(length))
 

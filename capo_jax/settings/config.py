@@ -38,6 +38,7 @@ DEFAULTS: Settings = {
     "model.chat_template": "auto",
     "model.dtype": "auto",
     "model.remat": False,
+    "model.attention": "auto",
     "lora.rank": 16,
     "lora.alpha": 32.0,
     "lora.targets": (),
@@ -125,6 +126,7 @@ DEFAULTS: Settings = {
 _EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
     *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
+    "model.attention",
 )
 _SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
 _NUMBER_LISTS = ("eval.temperatures",)

@@ -20,6 +20,7 @@ TUNABLE = {
 }
 _CHOICES: dict[str, Collection[str]] = {
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.attention": ("auto", "xla", "fused"),
     "sft.init": ("base", "pooled"),
     "tune.keys": TUNABLE,
     "train.keep": ("last", "best"),

@@ -29,6 +29,7 @@ _SOURCES = {module: path.read_bytes() for module, path in _PATHS.items()}
 _PLUMBING = (
     *("console", "errors", "storage", "steps", "models.hub"),
     *("training.checkpoints", "training.hosts", "training.placement", "training.tracking"),
+    "training.attention_check",
 )
 # A step has the one entry of these that it uses among its fields.
 _TABLES = ("models.families", "training.losses")

@@ -14,6 +14,7 @@ class Execution(NamedTuple):
 
     mesh: tuple[int, int, int] = (0, 0, 1)
     remat: bool = False
+    attention: str = "auto"
     microbatches: int = 0
     adapters: int = 0
     checkpoint_every: int = 50

@@ -15,7 +15,7 @@ from capo_jax.training.head import token_logprobs
 
 def response_logprobs(policy: Policy, variables: Tree, rows: Rows, temperature_B: jax.Array | None = None) -> jax.Array:
     """log p(response | prompt) [B, R] in float32, summed over tokens. Spare slots give zero."""
-    hidden_BLD, _ = policy.apply(variables, rows.tokens, tree_layout(rows.positions, rows.reach))
+    hidden_BLD, _ = policy.apply(variables, rows.tokens, tree_layout(rows.positions, rows.reach, policy.fused))
 
     logprobs_BS = token_logprobs(
         constrain(_take(hidden_BLD, rows.parents), "batch", None, None),

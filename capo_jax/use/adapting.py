@@ -40,7 +40,10 @@ _INHERITED = (
     *("adapt.learning_rate", "sft.learning_rate", "optimizer.", "batch.", "fairness.", "wandb."),
     *("eval.samples", "eval.rows_per_device", "eval.prompts_per_device"),
 )
-_OPEN = (*_INHERITED, *_READING, "capo.loss", "capo.beta", "capo.nll_weight", "adapt.epochs", "mesh.", "model.remat")
+_OPEN = (
+    *(*_INHERITED, *_READING, "capo.loss", "capo.beta", "capo.nll_weight", "adapt.epochs"),
+    *("mesh.", "model.remat", "model.attention"),
+)
 _OWN_FIRST = ("adapted", "capo", "adapted_shared", "adapted_pooled", "sft")
 _FOR_ANYONE = ("capo_shared", "sft_shared", "sft_pooled")
 _MOST_BLENDED = 8

@@ -43,9 +43,9 @@ class TrainedCell:
         self._folder = Workdir.open(workdir)
         self.cell, self.record = self._folder.finished(cell)
         model = self.record["model"]
-        # The mesh and dtype are chosen for the devices at hand, which need not be those that trained.
+        # The mesh, kernel and dtype are chosen for the devices at hand, which need not be those that trained.
         settings = {key: value for key, value in self.record["settings"].items() if not key.startswith("mesh.")}
-        self.config = make_config(settings)
+        self.config = make_config(settings | {"model.attention": "auto"})
         commit = model.get("commit", "")  # A branch may have moved since.
         source = Source(model["name"], model["preset"], commit, stored_config=model.get("config"))
         self.backbone = Backbone.of(self.config, source, devices)

@@ -7,10 +7,12 @@ import pytest
 from capo_jax import cli, storage
 from capo_jax.compute.doctor import Doctor
 from capo_jax.errors import CapoError
+from capo_jax.models import fused
+from capo_jax.training import attention_check
 from tests import support
 from tests.study.test_hosts import two_hosts
 
-CHECKS = ["devices", "step", "decoding", "bfloat16", "workdir", "speed"]
+CHECKS = ["devices", "step", "decoding", "bfloat16", "attention", "workdir", "speed"]
 
 # Of the two sides, only the devices' takes its batch in one part. The libraries are those that a bare host lacks.
 PLANTED = """
@@ -45,6 +47,16 @@ def test_a_folder_must_keep_a_checkpoint_and_refuse_a_second_creator(tmp_path, m
     monkeypatch.setattr(storage, "write_bytes", lambda path, content, exclusive=False: write(path, content))
     with pytest.raises(CapoError, match="lets two workers create the same file"):
         doctor.files()
+
+
+@pytest.mark.parametrize(("error", "ok"), [(2**-8, True), (0.5, False)])
+def test_it_compares_and_times_a_devices_kernel(error, ok, monkeypatch):
+    monkeypatch.setitem(fused.KERNELS, "cpu", None)
+    monkeypatch.setattr(attention_check, "compare", attention_check.compare.__wrapped__)
+    monkeypatch.setattr(attention_check, "_measure", lambda shape: (error, 2.0, 1.0))
+    found = Doctor().attention()
+    assert found.ok == ok and found.figures == {"error": error, "xla_seconds": 2.0, "fused_seconds": 1.0}
+    assert "takes 0.50 times as long" in found.detail
 
 
 @pytest.mark.full

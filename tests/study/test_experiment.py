@@ -27,6 +27,7 @@ def experiment(**settings):
     ("settings", "redone"),
     [
         ({"model.remat": True, "batch.microbatches": 2, "batch.adapters": 1, "mesh.data": 1}, set()),
+        ({"model.attention": "fused"}, set()),
         ({"train.checkpoint_every": 1, "wandb.mode": "online", "capo.tolerance": 2, "model.dtype": "float32"}, set()),
         ({"train.eval_every": 1, "report.select": "nll"}, set()),
         ({"eval.samples": 3}, {"predict", "score"}),
