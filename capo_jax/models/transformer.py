@@ -12,7 +12,7 @@ import numpy as np
 
 from capo_jax.errors import CapoError
 from capo_jax.models.architecture import Architecture
-from capo_jax.models.attention import Mask, Past, TreeMask
+from capo_jax.models.attention import FusedMask, Mask, Past, TreeMask
 from capo_jax.models.axes import Tree
 from capo_jax.models.layers import Embedding
 
@@ -27,8 +27,10 @@ class TokenLayout(NamedTuple):
     mask_BTS: Mask
     soft_BTD: jax.Array | None = None  # The embeddings of tokens whose ids are negative.
 
-    def within(self, window: jax.Array) -> Mask:
+    def within(self, window: jax.Array | None) -> Mask:
         """The mask of local attention. It counts positions: other responses lie between a token and its prompt."""
+        if window is None:
+            return self.mask_BTS
         if isinstance(self.mask_BTS, TreeMask):
             return self.mask_BTS._replace(window=window)
         keys = self.key_positions_BS
@@ -46,9 +48,16 @@ class Transformer(nn.Module):
     PREFIX: ClassVar[str]  # Before every tensor's name but the head's.
     STACK: ClassVar[str]  # The submodule whose weights have a leading layer axis.
     TABLES: ClassVar[tuple[str, ...]]  # The embedding submodules, the tokens' first.
-    LAST_NORM: ClassVar[str]  # The submodule just before the head. Scaling its weights scales the logits.
+    LAST_NORM: ClassVar[str]  # The submodule just before the head. Scaling its gain scales the logits.
     HEAD: ClassVar[str] = "lm_head"  # The name of an untied head.
     IGNORED: ClassVar[str]  # Matches the tensors in a file that are not weights of ours.
+    GAIN_OFFSET: ClassVar[float] = 0.0  # What the last norm adds to its weight.
+    PART: ClassVar[str] = ""  # Follows the prefix in transformers, if the text model is a part of a larger one.
+
+    @staticmethod
+    def text_config(config: dict) -> dict:
+        """The config of the text model alone, which is what a merged export holds."""
+        return config
 
     @staticmethod
     def read_config(config: dict) -> Architecture:
@@ -66,7 +75,7 @@ class Transformer(nn.Module):
         # With `remat` it keeps only each layer's input.
         kept = None if self.remat else jax.checkpoint_policies.save_only_these_names("kept")
 
-        def run(x_BTD: jax.Array, shared: Tree, past: Past | None, *own: jax.Array) -> tuple[jax.Array, Any]:
+        def run(x_BTD: jax.Array, shared: Tree, past: Past | None, *own: Tree) -> tuple[jax.Array, Any]:
             past_axes = Past(layer=0, prompts=0, texts=nn.broadcast, steps=nn.broadcast) if past else 0
             scanned = nn.scan(
                 nn.remat(block, prevent_cse=False, policy=kept),
@@ -103,7 +112,9 @@ def causal_layout(length: int, rows: int = 1) -> TokenLayout:
     return TokenLayout(positions_BT, positions_BT, positions_BT[:, :, None] >= positions_BT[:, None, :])
 
 
-def tree_layout(positions_BT: jax.Array, reach_BT: jax.Array) -> TokenLayout:
+def tree_layout(positions_BT: jax.Array, reach_BT: jax.Array, fused: bool = False) -> TokenLayout:
+    if fused:
+        return TokenLayout(positions_BT, positions_BT, FusedMask(positions_BT, reach_BT))
     mask, length = TreeMask(positions_BT, reach_BT), positions_BT.shape[1]
     return TokenLayout(positions_BT, positions_BT, mask if length > LONG_ROW else mask.for_queries(length))
 

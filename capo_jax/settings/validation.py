@@ -22,6 +22,7 @@ _TUNABLE = {
 }
 _CHOICES: dict[str, Collection[str]] = {
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.attention": ("auto", "xla", "fused"),
     "sft.init": ("base", "pooled"),
     "data.order": ("label_first", "explanation_first"),
     "capo.reference": ("sft", "pooled", "none"),

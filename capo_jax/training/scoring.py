@@ -20,7 +20,7 @@ def response_logprobs(policy: Policy, variables: Tree, rows: Rows, temperature_B
 
 def scored_logprobs(policy: Policy, variables: Tree, rows: Rows, temperature_B: jax.Array | None = None) -> jax.Array:
     """[B, S]: of each token in `rows.scored`."""
-    hidden_BLD, _ = policy.apply(variables, rows.tokens, tree_layout(rows.positions, rows.reach))
+    hidden_BLD, _ = policy.apply(variables, rows.tokens, tree_layout(rows.positions, rows.reach, policy.fused))
 
     return token_logprobs(
         constrain(_take(hidden_BLD, rows.parents), "batch", None, None),

@@ -27,6 +27,7 @@ def experiment(**settings):
     ("settings", "redone"),
     [
         ({"model.remat": True, "batch.microbatches": 2, "batch.adapters": 1, "mesh.data": 1}, set()),
+        ({"model.attention": "fused"}, set()),
         ({"train.checkpoint_every": 1, "wandb.mode": "online", "capo.tolerance": 2, "model.dtype": "float32"}, set()),
         ({"train.eval_every": 1, "report.select": "nll"}, set()),
         ({"eval.samples": 3}, {"predict", "score"}),
@@ -181,6 +182,6 @@ def test_a_worked_count_of_flops():
     linear = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 96)
     lora = 2 * 2 * (2 * 64 + 2 * 48 + 3 * 128)
     forward = np.array([2 * linear * 10 + 2 * 512 * 32 * 4, 2 * lora * 10, 4 * 2 * 32 * 55])
-    work = costs.Work(tokens=10, attended=55, scored=4)
+    work = costs.Work(tokens=10, by_position=(1,) * 10, scored=4)
     assert costs.flops(policy, work, training=False) == forward.sum()
     assert costs.flops(policy, work) == forward @ [2, 3, 3]
