@@ -37,8 +37,8 @@ def slurm(
     max_restarts: MaxRestarts = 20,
     nodes: Annotated[int, Option(min=1, help="For each cell.")] = 1,
     gpus: Annotated[int, Option(min=0, help="On each node.")] = 0,
-    cpus: Annotated[int | None, Option(min=1, help="On each node.")] = None,
-    memory: Annotated[int | None, Option(min=1, metavar="GIB", help="On each node.")] = None,
+    cpus: Annotated[int | None, Option(min=1, help="On each node (default: 4 a GPU).")] = None,
+    memory: Annotated[int | None, Option(min=1, metavar="GIB", help="On each node (default: 48 a GPU).")] = None,
     time: Annotated[str, Option(help="The limit, at which a cell is requeued.")] = "4:00:00",
     grace: Annotated[int, Option(min=1, help="Seconds for saving before the limit.")] = 180,
     parallel: Annotated[int | None, Option(min=1, help="The most cells to run at once.")] = None,
@@ -60,9 +60,10 @@ def slurm(
     given |= {"cpus-per-task": cpus, "mem": memory and f"{memory}G", "partition": partition}
     given |= {"time": time, "account": account}
     (planned, cells), launches = choose(config, overrides, workdir, numbers, reads_buckets=not dry_run), []
+    sweep = scripts.Sweep.of(planned, config)
     for hardware, own in requirements.by_hardware(cells, "" if gpus else None).items():
         options = scripts.slurm_options(hardware) | {name: value for name, value in given.items() if value}
-        launches.append(scripts.slurm(planned, own, options, sbatch or [], parallel, grace, max_restarts))
+        launches.append(scripts.slurm(sweep, own, options, sbatch or [], parallel, grace, max_restarts))
     if not (dry_run or no_check):
         _check(planned, cells)
     for launch in launches:
@@ -85,7 +86,7 @@ def wandb(
 
     overrides = [*overrides, "wandb.mode=online"]  # An agent cannot work offline.
     planned, cells = choose(config, overrides, workdir, numbers, reads_buckets=not dry_run)
-    launch = scripts.wandb(planned, cells)
+    launch = scripts.wandb(scripts.Sweep.of(planned, config), cells)
     if not (dry_run or no_check):
         _check(planned, cells)
     if _prepare(launch, dry_run, "bash"):
@@ -109,7 +110,7 @@ def tpu(
     spot: Annotated[bool, Option("--spot")] = False,
     name: Annotated[str | None, Option(help="Of the queued resource (default: made from the work directory).")] = None,
     runtime_version: Annotated[str | None, Option(help="Default: Cloud TPU's for the slice.")] = None,
-    poll_seconds: Annotated[int, Option(min=0)] = 30,
+    poll_seconds: Annotated[int, Option(min=0, max=1800)] = 30,
     gcloud: Annotated[list[str] | None, Option(metavar="FLAG", help="Passed on: --gcloud=--reserved.")] = None,
 ) -> None:
     """Take a Cloud TPU slice, run, and give it back.
@@ -120,7 +121,7 @@ def tpu(
     from capo_jax.launch import requirements, scripts
 
     planned, cells = choose(config, overrides, workdir, numbers, reads_buckets=bool(numbers) and not dry_run)
-    launches, checks = [], not (dry_run or no_check)
+    sweep, launches, checks = scripts.Sweep.of(planned, config), [], not (dry_run or no_check)
     settings = {
         "NAME": name or f"capo-{storage.digest([str(planned.root), numbers] if numbers else str(planned.root))[:8]}",
         "PROJECT": project,
@@ -134,7 +135,7 @@ def tpu(
     if checks:
         requirements.check_models(cells, os.environ.get("HF_TOKEN") or False)  # Workers get no other login.
     for hardware, own in requirements.by_hardware(cells, topology).items():
-        launches.append(scripts.tpu(planned, own, hardware.topology, settings, requirements.weight_bytes(own)))
+        launches.append(scripts.tpu(sweep, own, hardware.topology, settings, requirements.weight_bytes(own)))
     for launch in launches:
         if _prepare(launch, dry_run, "gcloud"):
             bundle = scripts.write_bundle(launch)

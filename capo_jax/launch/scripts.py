@@ -13,6 +13,7 @@ import shlex
 import sys
 import tarfile
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 from etils import epath
 
@@ -22,13 +23,18 @@ from capo_jax.compute.tpus import TPUS
 from capo_jax.data.builders import NAMES
 from capo_jax.errors import CapoError
 from capo_jax.launch.requirements import Hardware
-from capo_jax.settings import registry
+from capo_jax.settings import registry, user_files
+from capo_jax.settings.config import config_path
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.fingerprints import SOURCE_KEYS
 from capo_jax.workdir.folder import Workdir
 
 _SECRETS = ("HF_TOKEN", "WANDB_API_KEY", "WANDB_BASE_URL")
 _BOOT_DISK_ROOM = 70 * GIB  # Of 100, after the system and our environment.
+_CPUS_PER_GPU, _GIB_PER_GPU = 4, 48
+_IN_USE = "/tmp/capo-in-use"  # On each TPU worker.
+_IDLE_SECONDS = 3600  # Time enough to copy the bundle to every worker of a large slice.
+_ALPHA_FLAGS = "autocheckpoint-enabled best-effort boot-disk max-run-duration provisioning-model reservation"
 _GCLOUD_FLAGS = {
     "COMMON_FLAGS": "account access-token-file billing-project configuration impersonate-service-account",
     "SSH_FLAGS": "internal-ip ssh-key-file strict-host-key-checking force-key-file-overwrite plain",
@@ -56,21 +62,37 @@ def fill(name: str, settings: Mapping[str, object], directives: Sequence[str] = 
     )
 
 
-def _frozen(workdir: Workdir) -> str:
-    """The sweep.json that jobs are given. It carries the code of the registered functions that its cells use."""
-    code = registry.code(cell.settings for cell in workdir.cells)
-    return storage.as_json(json.loads(workdir.as_json()) | ({"code": code} if code else {}))
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """`frozen` is the sweep.json that jobs are given. It carries the user's files, if its cells need them."""
 
+    workdir: Workdir
+    frozen: str
 
-def _folder(workdir: Workdir) -> epath.Path:
-    """Named by the sweep, so that a later launch never changes what queued jobs will run."""
-    root = epath.Path(storage.cache_folder("launch")) if storage.is_remote(workdir.root) else workdir.root / "launch"
-    return root / storage.digest([str(workdir.root), _frozen(workdir)])
+    @classmethod
+    def of(cls, workdir: Workdir, config: str) -> Self:
+        settings = [cell.settings for cell in workdir.cells]
+        for own in settings:
+            registry.describe(registry.used(own))  # This imports the modules that functions import in their bodies.
+        files = user_files.pack(config_path(config), registry.code(settings))
+        return cls(workdir, storage.as_json(json.loads(workdir.as_json()) | files))
 
+    @property
+    def folder(self) -> epath.Path:
+        """Named by the sweep, so that a later launch never changes what queued jobs will run."""
+        root = self.workdir.root
+        parent = epath.Path(storage.cache_folder("launch")) if storage.is_remote(root) else root / "launch"
+        return parent / storage.digest([str(root), self.frozen])
 
-def _sweep_command(workdir: Workdir) -> list[str]:
-    frozen = _folder(workdir) / "sweep.json"
-    return [sys.executable, "-m", "capo_jax", "sweep", "--config", str(frozen), "--workdir", str(workdir.root)]
+    @property
+    def command(self) -> list[str]:
+        frozen = self.folder / "sweep.json"
+        return [sys.executable, "-m", "capo_jax", "sweep", "--config", str(frozen), "--workdir", str(self.workdir.root)]
+
+    def folder_for(self, cells: Sequence[Cell]) -> epath.Path:
+        """For the scripts of a launch that takes only `cells`."""
+        is_whole = len(cells) == len(self.workdir.cells)
+        return self.folder / ("" if is_whole else storage.digest([cell.id for cell in cells]))
 
 
 def slurm_options(hardware: Hardware) -> dict[str, object]:
@@ -93,13 +115,25 @@ def _numbers(cells: Sequence[Cell]) -> str:
     return ",".join(str(cell.number) for cell in cells)
 
 
-def _own_folder(workdir: Workdir, cells: Sequence[Cell]) -> epath.Path:
-    """For the scripts of a launch that takes only `cells`."""
-    return _folder(workdir) / ("" if len(cells) == len(workdir.cells) else storage.digest([cell.id for cell in cells]))
+def _gpus_on_a_node(options: Mapping[str, object], extra: Sequence[str]) -> int:
+    """However they were asked for. Where that gives no count for a node, it is 1."""
+    asked = " ".join([f"--gres={options.get('gres')}", *extra])
+    found = re.findall(r"(?:--gres[= ]\S*gpu\b|--gpus-per-(?:node|task))\S*?(?:[:=](\d+))?(?:[ ,]|$)", asked)
+    return int(found[-1] or 1) if found else int(bool(re.search(r"--gpus\b| -G", asked)))
+
+
+def _with_host_for(gpus: int, options: Mapping[str, object], extra: Sequence[str]) -> dict[str, object]:
+    """Unless it is asked for more, Slurm gives a task one core, and often only that core's share of the memory."""
+    own = dict(options)
+    if not any(word.startswith(("--cpus-per-", "-c")) for word in extra):
+        own["cpus-per-task"] = own["cpus-per-task"] or gpus * _CPUS_PER_GPU
+    if gpus and not any(re.match(r"--mem(=| |-per-)", word) for word in extra):  # Slurm refuses two of these.
+        own["mem"] = own["mem"] or f"{gpus * _GIB_PER_GPU}G"
+    return own
 
 
 def slurm(
-    workdir: Workdir,
+    sweep: Sweep,
     cells: Sequence[Cell],
     options: Mapping[str, object],
     extra: Sequence[str],
@@ -108,10 +142,11 @@ def slurm(
     max_restarts: int,
 ) -> Launch:
     """`options` are sbatch's, by their long names, and `extra` are more of them as typed."""
-    folder, path = _folder(workdir), _own_folder(workdir, cells) / "job.sh"
+    folder, path = sweep.folder, sweep.folder_for(cells) / "job.sh"
+    options = _with_host_for(gpus := _gpus_on_a_node(options, extra), options, extra)
     tasks = f"0-{len(cells) - 1}" if [c.number for c in cells] == list(range(len(cells))) else _numbers(cells)
     fixed = {
-        "job-name": workdir.name,
+        "job-name": sweep.workdir.name,
         "array": tasks + (f"%{parallel}" if parallel else ""),
         "ntasks-per-node": 1,
         "signal": f"TERM@{grace}",
@@ -122,34 +157,36 @@ def slurm(
     if unsafe := next((word for word in words if re.search(r'[\n\r"\\]', word)), None):
         raise CapoError(f"Slurm cannot take a line break, a double quote or a backslash in {unsafe!r}.")
     directives = ["#SBATCH " + (word if re.fullmatch(r"[\w=:,./%@+-]+", word) else f'"{word}"') for word in words]
-    script = fill("slurm.sh", {"COMMAND": _sweep_command(workdir), "MAX_RESTARTS": max_restarts}, directives)
-    return Launch("sbatch", path, {folder / "sweep.json": _frozen(workdir), path: script})
+    settings = {"COMMAND": sweep.command, "MAX_RESTARTS": max_restarts, "HAS_GPUS": "1" if gpus else ""}
+    script = fill("slurm.sh", settings, directives)
+    return Launch("sbatch", path, {folder / "sweep.json": sweep.frozen, path: script})
 
 
-def wandb(workdir: Workdir, cells: Sequence[Cell]) -> Launch:
+def wandb(sweep: Sweep, cells: Sequence[Cell]) -> Launch:
     """The W&B sweep has one parameter, the cell, so zipped axes and settings for each size carry over."""
-    folder, settings = _own_folder(workdir, cells), cells[0].settings
-    sweep = {
-        "name": workdir.name,
+    folder, settings = sweep.folder_for(cells), cells[0].settings
+    grid = {
+        "name": sweep.workdir.name,
         "project": settings["wandb.project"],
         **({"entity": settings["wandb.entity"]} if settings["wandb.entity"] else {}),
         "method": "grid",
         "parameters": {"cell": {"values": [cell.number for cell in cells]}},
-        "command": [*_sweep_command(workdir), "${args}"],
+        "command": [*sweep.command, "${args}"],
     }
     script = fill("wandb.sh", {"WANDB": [sys.executable, "-m", "wandb"], "SWEEP_FILE": folder / "wandb.yaml"})
-    files = {folder / "wandb.yaml": json.dumps(sweep, indent=2) + "\n", folder / "agent.sh": script}  # JSON is YAML.
-    return Launch("bash", folder / "agent.sh", {_folder(workdir) / "sweep.json": _frozen(workdir), **files})
+    files = {folder / "wandb.yaml": json.dumps(grid, indent=2) + "\n", folder / "agent.sh": script}  # JSON is YAML.
+    return Launch("bash", folder / "agent.sh", {sweep.folder / "sweep.json": sweep.frozen, **files})
 
 
 def tpu(
-    workdir: Workdir,
+    sweep: Sweep,
     cells: Sequence[Cell],
     topology: Topology | None,
     settings: Mapping[str, object],
     weight_bytes: int,
 ) -> Launch:
     """`settings` are those of launch/tpu.sh that the user chooses."""
+    workdir = sweep.workdir
     if not topology or topology.is_gpu:
         raise CapoError(f"Cell {cells[0].number} has no TPU slice. Give --topology, or set hardware.devices.")
     if not str(workdir.root).startswith("gs://"):
@@ -164,22 +201,26 @@ def tpu(
     for source in {cell.settings[key] for cell in cells for key in (*SOURCE_KEYS, "data.metadata", "fairness.swaps")}:
         if os.path.exists(os.path.expanduser(source)) and source not in NAMES:
             raise CapoError(f"The data {source} is on this machine, which TPU workers cannot read. Copy it to gs://.")
-    folder, chip = _own_folder(workdir, cells), TPUS[topology.prefix]
+    folder, chip = sweep.folder_for(cells), TPUS[topology.prefix]
     own = {"ACCELERATOR": chip.accelerator_type(topology.chips), "RUNTIME": settings["RUNTIME"] or chip.runtime}
-    script = fill("tpu.sh", {**settings, **own, "BUNDLE": folder / "bundle.tar"})
+    script = fill("tpu.sh", {**settings, **own, "BUNDLE": folder / "bundle.tar", "GUARD": folder / "guard.sh"})
+    place = {key: settings[key] for key in ("NAME", "PROJECT", "ZONE", "POLL_SECONDS")}
+    guard = fill("tpu_guard.sh", {**place, "IN_USE": _IN_USE, "IDLE_SECONDS": _IDLE_SECONDS})
     worker = fill(
         "tpu_worker.sh",
         {
             "WORKDIR": workdir.root,
+            "IN_USE": _IN_USE,
             "CELLS": [] if len(cells) == len(workdir.cells) else ["--cell", ",".join(cell.id for cell in cells)],
             "MODELS": _place_for_models(topology, weight_bytes),
             "PYTHON_VERSION": "{}.{}".format(*sys.version_info),
         },
     )
     files = {
-        "sweep.json": _frozen(workdir),
+        "sweep.json": sweep.frozen,
         "requirements.txt": _requirements(),
         "worker.sh": worker,
+        "guard.sh": guard,
         "tpu.sh": script,
     }
     return Launch("bash", folder / "tpu.sh", {folder / name: text for name, text in files.items()})
@@ -206,7 +247,13 @@ def sort_gcloud_flags(flags: Sequence[str]) -> dict[str, list[str]]:
     for word in flags:  # A value can be a word of its own.
         kind = kinds.get(word.partition("=")[0], "CREATE_FLAGS") if word.startswith("-") else kind
         found[kind].append(word)
-    return found
+    names = {word.partition("=")[0].removeprefix("--") for word in found["CREATE_FLAGS"]}
+    if "metadata-from-file" in names or any("startup-script" in word for word in flags):
+        raise CapoError(
+            "--gcloud cannot take --metadata-from-file or a startup-script. The launcher's own startup script, which "
+            "gives back an abandoned slice, would be lost. Give other metadata with --gcloud=--metadata=KEY=VALUE."
+        )
+    return found | {"CREATE_TRACK": ["alpha"] if names.intersection(_ALPHA_FLAGS.split()) else []}
 
 
 def write_bundle(launch: Launch) -> pathlib.Path:

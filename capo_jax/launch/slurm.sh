@@ -4,6 +4,9 @@
 # SETTINGS
 set -uo pipefail
 
+# JAX falls back to the CPU if it cannot use the GPUs.
+export CAPO_NEEDS_ACCELERATOR=$HAS_GPUS
+
 if ((SLURM_JOB_NUM_NODES > 1)); then
   first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
   export CAPO_COORDINATOR="$first_node:$((20000 + SLURM_JOB_ID % 10000))"

@@ -56,6 +56,18 @@ finish() {
   exit "$status"
 }
 
+# gcloud parts a list at commas, unless it is given another delimiter between carets.
+create() {
+  gcloud "${CREATE_TRACK[@]}" compute tpus queued-resources create "$NAME" "${WHERE[@]}" "--node-id=$NAME" \
+    "--accelerator-type=$ACCELERATOR" "--runtime-version=$RUNTIME" "${CREATE_FLAGS[@]}" \
+    "--metadata-from-file=^;;^startup-script=$GUARD"
+}
+
+# The request stays ACTIVE when maintenance or a failed repair takes its machines.
+has_lost_machines() {
+  machine describe "$NAME" "--format=value(state)" | grep -Eqx 'PREEMPTED|TERMINATED|STOPPED|UNKNOWN'
+}
+
 # The functions below return 75 to ask for a new slice.
 acquire() {
   local found
@@ -65,7 +77,7 @@ acquire() {
     return 2
   fi
   owned=true
-  if ! queue create "--node-id=$NAME" "--accelerator-type=$ACCELERATOR" "--runtime-version=$RUNTIME" "${CREATE_FLAGS[@]}"; then
+  if ! create; then
     [[ $(describe) == GONE ]] && owned=false
     return 1
   fi
@@ -99,18 +111,21 @@ install() {
 # The sweep runs detached, so a dropped connection does not end it. Any worker may be JAX's first process.
 watch() {
   local states status silent=0
-  while sleep "$POLL_SECONDS" && [[ $(state) == ACTIVE ]] && ((silent < 10)); do
+  while sleep "$POLL_SECONDS" && [[ $(state) == ACTIVE ]]; do
     if states=$(on_workers "bash capo/worker.sh status"); then silent=0; else silent=$((silent + 1)); fi
+    ((silent > 0)) && has_lost_machines && return 75
+    ((silent == 10)) && say "SSH cannot reach $NAME, which is still running and billed. Waiting until it can."
     states=$(sed -n 's/^state=//p' <<<"$states")
     # A worker was stopped by SIGTERM, or restarted. Whatever then befell the others follows from that.
     grep -Eqx '75|143|dead' <<<"$states" && return 75
     status=$(grep -Ex '[1-9][0-9]*' <<<"$states" | sort -n | head -n 1)
     if [[ -n $status ]]; then
+      ((silent > 0)) && return 75 # One is out of reach, and the others have lost their peer.
       sleep "$POLL_SECONDS" && [[ $(state) != ACTIVE ]] && return 75
       say "The sweep ended with status $status on a worker."
       return "$status"
     fi
-    ((silent == 0)) && [[ $(sort -u <<<"$states") == 0 ]] && return 0
+    ((silent == 0 || silent >= 10)) && [[ $(sort -u <<<"$states") == 0 ]] && return 0
   done
   return 75
 }
@@ -129,7 +144,7 @@ for ((restarts = 0; restarts <= MAX_RESTARTS; restarts++)); do
   acquire && install && watch
   status=$?
   ((status == 75)) || exit "$status"
-  say "$NAME was preempted."
+  say "$NAME was preempted, or has lost a machine."
   release || exit 1
 done
 say "Giving up after $MAX_RESTARTS restarts."

@@ -4,6 +4,12 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
+# For guard.sh, which gives back a slice that is not in use. The sweep inherits the lock.
+mkdir -p "$IN_USE"
+touch "$IN_USE"
+exec 8<"$IN_USE"
+flock --shared 8
+
 case $1 in
   install)
     # The TPU images have Python 3.10, which is too old.
@@ -24,7 +30,7 @@ case $1 in
     # shellcheck disable=SC1091  # Written with the bundle.
     source secrets.env
     set +ae
-    HF_HOME=$(realpath "$MODELS") CAPO_COORDINATOR=auto \
+    HF_HOME=$(realpath "$MODELS") CAPO_COORDINATOR=auto CAPO_NEEDS_ACCELERATOR=1 \
       venv/bin/python -m capo_jax sweep "${CELLS[@]}" --config sweep.json --workdir "$WORKDIR"
     echo $? >status.new
     mv status.new status

@@ -13,5 +13,5 @@ if [[ -z $sweep ]]; then
   echo "$registered" >&2
   exit 1
 fi
-echo "To add an agent, run: wandb agent $sweep" >&2
-exec "${WANDB[@]}" agent "$sweep"
+echo "To add an agent, run: wandb agent --forward-signals $sweep" >&2
+exec "${WANDB[@]}" agent --forward-signals "$sweep"

@@ -28,7 +28,7 @@ from capo_jax.models.weights import load_weights
 from capo_jax.steps.description import stand_in
 from capo_jax.steps.step import Value
 from capo_jax.steps.store import Context
-from capo_jax.training import hosts, meshes, placement
+from capo_jax.training import hosts, meshes, placement, watchdog
 from capo_jax.training.execution import Execution
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import Trainer
@@ -82,6 +82,7 @@ def execution_of(config: ConfigDict) -> Execution:
         microbatches=config.batch.microbatches,
         adapters=config.batch.adapters,
         checkpoint_every=config.train.checkpoint_every,
+        checkpoint_minutes=config.train.checkpoint_minutes,
         eval_every=config.train.eval_every,
         rows_per_device=config.eval.rows_per_device,
         prompts_per_device=config.eval.prompts_per_device,
@@ -197,7 +198,8 @@ class Backbone:
         log.info("Loading %s", self.source.title)
         if not self.model.is_encoder:
             unload()
-        return load_weights(self.source, self.policy.model, jnp.dtype(dtype), self.mesh, self.model.seed)
+        with watchdog.unlimited():
+            return load_weights(self.source, self.policy.model, jnp.dtype(dtype), self.mesh, self.model.seed)
 
     @functools.cached_property
     def frozen(self) -> Tree:
@@ -234,7 +236,7 @@ class Backbone:
         return Recipe(self.policy, objective, rows, parts or 1, clip_norm, weight_decay)
 
     def trainer(self, recipe: Recipe, base: Tree) -> Trainer:
-        return Trainer(recipe, base, self.mesh, self.execution.checkpoint_every)
+        return Trainer(recipe, base, self.mesh, self.execution.checkpoint_every, self.execution.checkpoint_minutes)
 
     @functools.cached_property
     def adapters_in_a_batch(self) -> int:
@@ -257,7 +259,7 @@ class Backbone:
             self.execution.row_length,
             self.execution.rows_per_device,
             self.execution.prompts_per_device,
-            hosts.stop_if_asked if interruptible else lambda: None,
+            hosts.stop_if_asked if interruptible else watchdog.note_progress,
             adapters_at_once=self.adapters_in_a_batch,
             memory=self.memory,
         )

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import importlib.resources
 import pathlib
-import runpy
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from capo_jax import storage
 from capo_jax.data import given
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
+from capo_jax.settings import user_files
 
 Settings = dict[str, Any]  # From a dotted key, such as "capo.beta", to its value.
 
@@ -101,7 +101,8 @@ DEFAULTS: Settings = {
     "hardware.memory_gib": 0,
     "hardware.partition": "",
     "train.keep": "best",
-    "train.checkpoint_every": 50,
+    "train.checkpoint_minutes": 10.0,
+    "train.checkpoint_every": 0,
     "train.eval_every": 50,
     "eval.source": "",
     "eval.splits": ("dev",),
@@ -124,7 +125,7 @@ DEFAULTS: Settings = {
 # Keys that say how a result is reached, and never what it is.
 _EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
-    *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
+    *("train.checkpoint_", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
 )
 _SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
 _NUMBER_LISTS = ("eval.temperatures",)
@@ -233,9 +234,13 @@ def shipped_configs() -> dict[str, pathlib.Path]:
     return {path.stem: path for path in sorted(folder.glob("*/*.py")) if path.stem != "__init__"}
 
 
-def read_config_file(name: str) -> ConfigFile:
+def config_path(name: str) -> pathlib.Path:
     """`name` is a shipped config's name or a file's path."""
-    path = shipped_configs().get(name) or pathlib.Path(name).expanduser()
+    return shipped_configs().get(name) or pathlib.Path(name).expanduser()
+
+
+def read_config_file(name: str) -> ConfigFile:
+    path = config_path(name)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise CapoError(f"The config file {name} does not exist.")
@@ -243,7 +248,7 @@ def read_config_file(name: str) -> ConfigFile:
     if path.suffix == ".json":
         return _read_stored_sweep(path)
     try:
-        module = runpy.run_path(str(path))
+        module = user_files.run(path)
         get_config: Callable[[], ConfigDict] = module.get("get_config") or _missing
         settings = flatten(make_config(flatten(get_config())))
         cells = [{k: _typed(k, v) for k, v in cell.items()} for cell in module.get("get_sweep", lambda: [{}])()]
@@ -262,10 +267,7 @@ def _read_stored_sweep(path: pathlib.Path) -> ConfigFile:
     stored = storage.read_json(path)
     if not stored.get("cells"):
         raise CapoError(f"{path} is not the sweep.json of a work directory. A config is a Python file.")
-    for code in stored.get("code", []):  # The files that registered its functions.
-        copy = storage.cache_folder("registered") / f"{storage.digest(code)}.py"
-        storage.write_text(copy, code)
-        runpy.run_path(str(copy))
+    user_files.unpack(stored)
     cells = [flatten(make_config(cell["settings"])) for cell in stored["cells"]]
     return ConfigFile(stored["name"], cells[0], cells)
 

@@ -39,6 +39,7 @@ _MAY_BE_ZERO = {
         "mesh.fsdp",
         "batch.microbatches",
         "batch.adapters",
+        "train.checkpoint_every",
         "encoder.learning_rate",
         "classifier.weight_decay",
     ),

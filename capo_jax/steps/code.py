@@ -28,7 +28,7 @@ _SOURCES = {module: path.read_bytes() for module, path in _PATHS.items()}
 # These say how a result is reached and kept, and never what it is.
 _PLUMBING = (
     *("console", "errors", "storage", "steps", "models.hub"),
-    *("training.checkpoints", "training.hosts", "training.placement", "training.tracking"),
+    *("training.checkpoints", "training.hosts", "training.placement", "training.tracking", "training.watchdog"),
 )
 # A step has the one entry of these that it uses among its fields.
 _TABLES = ("models.families", "training.losses")

@@ -119,9 +119,9 @@ class OpenCell:
         hosts.on_leader(lambda: self._save_tokenizer(self.cell))
         hosts.on_leader(lambda: self.cell.finish(record))
 
-    def close(self, failed: bool = False) -> None:
+    def close(self, state: str = "done") -> None:
         if self._tracker:
-            self._tracker.close(failed)
+            self._tracker.close(state)
         if self._lease:
             self._lease.release()
         self._lease = self._tracker = None

@@ -8,8 +8,8 @@ from etils import epath
 
 from capo_jax import storage
 from capo_jax.evaluation.item_scores import EVERYONE, HUMAN
-from capo_jax.methods.table import METHODS
-from capo_jax.report.comparisons import compare
+from capo_jax.methods.table import METHODS, claims
+from capo_jax.report.comparisons import compare, primary
 from capo_jax.settings.config import Settings
 from capo_jax.storage import Record
 from capo_jax.training import tracking
@@ -37,28 +37,30 @@ def summary(cell: Cell, record: Record, scores: Record, unshown: Collection[str]
 
 
 def _gain(cell: Cell, record: Record, scores: Record, totals: Record) -> Record:
-    """Over the fairest control that ran. On dev, if it can be, since such charts are used to choose settings."""
+    """The primary comparison. On dev, if it can be, since such charts are used to choose settings."""
     ran, splits = cell.settings["methods"], cell.settings["eval.splits"]
-    pairs = [(name, other) for name in ran for other in METHODS[name].controls if other in ran]
-    pairs += [(name, other) for name in ran for other in METHODS[name].claims if other in ran]
-    if not pairs:
+    pairs = claims(ran) + [(name, other) for name in ran for other in METHODS[name].claims if other in ran]
+    if not (first := primary(pairs)):
         return {}
-    (method, control), split = pairs[0], "dev" if "dev" in splits else splits[0]
+    (method, control), split = first, "dev" if "dev" in splits else splits[0]
+    fairest = next(other for name, other in pairs if name == method)
     alone = Workdir(cell.root, "").having([dataclasses.replace(cell, fingerprints={})])
-    items = [row for row in scores["items"] if row["method"] in (method, control) and row["split"] == split]
-    table = compare(Results.of(views.View(alone, {cell.id: views.rows_of(record, scores | {"items": items})})))
-    is_wanted = (table.method == method) & (table.baseline == control) & (table.split == split)
-    own = table[is_wanted & (table.annotator == EVERYONE)].set_index("metric")
-    metrics = [name for name in (METHODS[method].metric, "attribution", "label_accuracy") if name in own.index]
+    items = [row for row in scores["items"] if row["method"] in (*first, fairest) and row["split"] == split]
+    results = Results.of(views.View(alone, {cell.id: views.rows_of(record, scores | {"items": items})}))
+    table = compare(results)
+    table = table[(table.method == method) & (table.split == split) & (table.annotator == EVERYONE)]
+    own = table[table.baseline == control].set_index("metric")
+    metrics = [name for name in ("nll", METHODS[method].metric, "attribution", "label_accuracy") if name in own.index]
     if not metrics:
         return {}
-    main = own.loc[metrics[0]]
-    found = {"gain": float(main.difference), "gain_low": float(main.low), "gain_high": float(main.high)}
-    found |= {"nll_cost": float(own.difference["nll"])} if "nll" in own.index else {}
-    levels = {name: f"{split}/{method}/{EVERYONE}/{name}" for name in (metrics[0], "nll")}
+    main, better = own.loc[metrics[0]], results.better(metrics[0])
+    found: Record = {"gain": float(main.difference), "gain_low": float(main.low), "gain_high": float(main.high)}
+    found |= {"gain_of": f"{method} - {control}, {metrics[0]} on {split}; {better} is better"}
+    for difference in table.difference[(table.baseline == fairest) & (table.metric == "attribution")]:
+        found["attribution_gain"] = float(difference)
+    levels = {name: f"{split}/{method}/{EVERYONE}/{name}" for name in (metrics[0], "attribution")}
     levels["human_attribution"] = f"{split}/{HUMAN}/{EVERYONE}/attribution"
-    about = {"gain_of": f"{method} - {control}, {metrics[0]} on {split}"}
-    return found | about | {name: totals[key] for name, key in levels.items() if key in totals}
+    return found | {name: totals[key] for name, key in levels.items() if key in totals}
 
 
 def log_sweep(planned: Workdir, results: Results, figures: Sequence[epath.Path] = ()) -> None:

@@ -27,7 +27,7 @@ from capo_jax.sweeps.cells import OpenCell
 from capo_jax.sweeps.publishing import publish_cells
 from capo_jax.sweeps.record import fingerprints_of
 from capo_jax.sweeps.searches import Searches
-from capo_jax.training import hosts
+from capo_jax.training import hosts, tracking
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
@@ -217,7 +217,10 @@ class Worker:
             state = "interrupted" if isinstance(error, Preempted | KeyboardInterrupt) else "failed"
             for own in self._open:
                 self._leave(own, state, describe(error) if isinstance(error, Exception) else "")
+            tracking.end_agents_run(state)
             raise
+        else:
+            tracking.end_agents_run("failed" if self.failed else "done")
         finally:
             if self._presence:
                 self._presence.release()
@@ -228,7 +231,7 @@ class Worker:
         if hosts.is_leader():
             with contextlib.suppress(CapoError):  # The failure itself is what the user needs to hear.
                 own.cell.set_status(state, reason)
-        own.close(failed=state == "failed")
+        own.close(state)
 
     def _track(self, step: Step, points: list[Record]) -> None:
         """The first cell that has the step gets its curve as it grows, and the others when they end."""

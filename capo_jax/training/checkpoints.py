@@ -6,7 +6,7 @@ The adapters of a large group are safetensors files, since each trains in less t
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from capo_jax import storage
 from capo_jax.console import log
 from capo_jax.errors import Damaged, RunError
 from capo_jax.models.axes import Tree
-from capo_jax.training import hosts, meshes
+from capo_jax.training import hosts, meshes, watchdog
 from capo_jax.training.step import State, fresh_state
 
 _KEPT = 2  # The newest, and one to fall back on.
@@ -27,6 +27,22 @@ _LIGHT_FILE = "adapter.safetensors"
 
 # Orbax logs a traceback from each of its threads, and then raises the error, which we report in one line.
 logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and storage.is_full_disk(record.exc_info[1])))
+
+
+class Held:
+    """A state that waits in the hosts' memory, since a better one may replace it before the next save."""
+
+    def __init__(self, step: int, state: State) -> None:
+        self.step, self._arrays = step, jax.tree.map(_copy_to_host, state)
+
+    def on_devices(self) -> State:
+        return jax.tree.map(lambda put_back: put_back(), self._arrays)
+
+
+def _copy_to_host(array: jax.Array) -> Callable[[], jax.Array]:
+    distinct = {str(shard.index): shard.data for shard in array.addressable_shards}
+    shards = {index: np.array(data) for index, data in distinct.items()}
+    return functools.partial(jax.make_array_from_callback, array.shape, array.sharding, lambda at: shards[str(at)])
 
 
 class Checkpoints:
@@ -39,6 +55,7 @@ class Checkpoints:
         self.folder, self._folders = folder, [*earlier, folder]
         self._is_light = is_light and jax.process_count() == 1
         self.best: int | None = None  # A step whose checkpoint outlasts the newer ones.
+        self.held: Held | None = None  # The best state, until it is written.
 
     @functools.cached_property
     def _checkpointer(self) -> ocp.AsyncCheckpointer:
@@ -140,7 +157,7 @@ def read(path: epath.Path, shapes: dict[str, Tree]) -> dict[str, Tree]:
         return {name: _read_light(path, name, own) for name, own in shapes.items()}
     items = {name: ocp.args.StandardRestore(tree) for name, tree in shapes.items()}
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        with watchdog.unlimited(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             restored = checkpointer.restore(path, args=ocp.args.Composite(about=ocp.args.JsonRestore(), **items))
     except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
         if isinstance(error, MemoryError | PermissionError | jax.errors.JaxRuntimeError):

@@ -16,7 +16,8 @@ class Execution(NamedTuple):
     remat: bool = False
     microbatches: int = 0
     adapters: int = 0
-    checkpoint_every: int = 50
+    checkpoint_every: int = 0
+    checkpoint_minutes: float = 10.0
     eval_every: int = 50
     rows_per_device: int = 2
     prompts_per_device: int = 8

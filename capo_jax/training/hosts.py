@@ -4,9 +4,12 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +20,7 @@ from jax.experimental import multihost_utils
 from capo_jax import errors
 from capo_jax.console import log
 from capo_jax.errors import CapoError, Preempted, RunError
+from capo_jax.training import watchdog
 
 T = TypeVar("T")
 
@@ -30,9 +34,17 @@ def connect() -> None:
 
     JAX's own detection asks a cloud metadata server, so it runs only on CAPO_COORDINATOR=auto.
     """
-    coordinator = os.environ.get("CAPO_COORDINATOR")
-    if not coordinator or jax.distributed.is_initialized():
-        return
+    if (coordinator := os.environ.get("CAPO_COORDINATOR")) and not jax.distributed.is_initialized():
+        _join(coordinator)
+    if os.environ.get("CAPO_NEEDS_ACCELERATOR") and jax.default_backend() == "cpu":
+        raise CapoError(
+            f"This job was given accelerators, but JAX on {socket.gethostname()} found only the CPU. "
+            "Install the `cuda` or `tpu` extra, unset JAX_PLATFORMS, and check the driver with `capo doctor`."
+        )
+
+
+def _join(coordinator: str) -> None:
+    limit = _number("CAPO_STALL_SECONDS", "1800")
     options: dict[str, Any] = {"heartbeat_timeout_seconds": _number("CAPO_HEARTBEAT_SECONDS", "100")}
     if coordinator != "auto":
         options |= {
@@ -44,6 +56,8 @@ def connect() -> None:
         if coordinator.startswith(("127.", "localhost:")):
             options["coordinator_bind_address"] = coordinator
     jax.distributed.initialize(**options)
+    if limit:
+        watchdog.start(limit)
     if not is_leader():
         log.setLevel(logging.ERROR)
 
@@ -78,7 +92,8 @@ def everywhere(action: Callable[[], T]) -> T:
         return action()
     results, outcome = [], {}
     try:
-        results.append(action())
+        with watchdog.unlimited():
+            results.append(action())
     except Exception as error:
         kind, cause = (type(error), str(error)) if isinstance(error, CapoError) else (RunError, repr(error))
         outcome = {"error": kind.__name__, "message": f"On process {jax.process_index()}: {cause}"}
@@ -86,11 +101,36 @@ def everywhere(action: Callable[[], T]) -> T:
     return _broadcast(outcome, int(failed.argmax())) if failed.any() else results[0]
 
 
+class Alarm:
+    """Rings in all processes at the same step, every so many seconds of the first one's clock.
+
+    They talk only at a step that they have agreed on: where it is expected to ring, or at twice the steps so far.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._next_look = seconds, 1
+        self._start = self._rung = time.monotonic()
+
+    def rings(self, steps_taken: int) -> bool:
+        if steps_taken < self._next_look:
+            return False
+        is_due, self._next_look = on_leader(lambda: self._look(steps_taken))
+        return is_due
+
+    def _look(self, steps_taken: int) -> tuple[bool, int]:
+        now = time.monotonic()
+        if is_due := now - self._rung >= self._seconds:
+            self._rung = now
+        share_left = (self._rung + self._seconds - now) / max(now - self._start, 1e-9)
+        return is_due, steps_taken + math.ceil(steps_taken * min(share_left, 1))
+
+
 def _broadcast(outcome: dict[str, Any], source: int) -> Any:
     content, is_source = np.frombuffer(json.dumps(outcome).encode(), np.uint8), jax.process_index() == source
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(content)), is_source))
     padded = np.resize(content, max(1024, 1 << size.bit_length()))  # Few sizes, so few compiles.
     outcome = json.loads(multihost_utils.broadcast_one_to_all(padded, is_source).astype(np.uint8)[:size].tobytes())
+    watchdog.note_progress()
     if "error" in outcome:
         raise getattr(errors, outcome["error"])(outcome["message"])
     return outcome["value"]
@@ -121,7 +161,8 @@ def interruptible() -> Iterator[None]:
         raise _Stop
 
     if signal.getsignal(signal.SIGTERM) is not _defer or threading.current_thread() is not threading.main_thread():
-        yield
+        with watchdog.unlimited():
+            yield
         return
     try:
         signal.signal(signal.SIGTERM, stop)
@@ -140,6 +181,7 @@ def _defer(*_: Any) -> None:
 def should_stop() -> bool:
     """Whether any process got SIGTERM. All must ask at the same points, and get the same answer."""
     if jax.process_count() > 1:
+        watchdog.note_progress()
         return multihost_utils.reached_preemption_sync_point(next(_sync_points))
     stop = _terminated.is_set()
     if stop:

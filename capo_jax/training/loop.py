@@ -19,7 +19,7 @@ from capo_jax.errors import Diverged, Hopeless, Preempted, RunError
 from capo_jax.models import adapters, axes
 from capo_jax.models.axes import Tree
 from capo_jax.training import hosts, meshes
-from capo_jax.training.checkpoints import Checkpoints
+from capo_jax.training.checkpoints import Checkpoints, Held
 from capo_jax.training.step import (
     SCHEDULES,
     Metrics,
@@ -57,7 +57,7 @@ class AdapterRun:
     Attributes:
         initial: Makes its starting weights. Not called on a resume.
         dev_nll: Of given weights, every `eval_every` steps.
-        keeps_best: Saves whenever that is the lowest yet, and ends with that checkpoint.
+        keeps_best: Ends with the checkpoint at which that was lowest.
         patience: If not 0, its start counts as a checkpoint, and it ends so many steps after its best.
         is_hopeless: Of the share of its steps that it has taken, and the dev NLL that it would keep. It then ends.
         before_save: Called before anything is written. It may raise, to stop the run.
@@ -88,10 +88,13 @@ class AdapterRun:
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
+    """It saves every so many minutes, on SIGTERM, and every `checkpoint_every` steps unless that is 0."""
+
     recipe: Recipe
     base: Tree
     mesh: Mesh
-    checkpoint_every: int = 50
+    checkpoint_every: int = 0
+    checkpoint_minutes: float = 10.0
 
     def train(self, runs: Sequence[AdapterRun], title: str) -> list[RunError | None]:
         """Takes each run from its own newest checkpoint to its last step, which is saved.
@@ -116,17 +119,19 @@ class Trainer:
             advance = stack.enter_context(progress_bar(title, total, total - max(left)))
             recorder = _Recorder(runs, starts, advance)
 
-            stop = False
+            stop, alarm = False, hosts.Alarm(60 * self.checkpoint_minutes)
             batches = (self._without(recorder.ended, len(runs), rows) for rows in self.batches(streams, starts))
             stepping = self.steps(state, batches, [run.hyperparameters for run in runs])
             for taken, (state, metrics) in enumerate(stepping, start=1):
                 recorder.add(metrics)
                 stop = hosts.should_stop()
+                is_due = stop or alarm.rings(taken)
                 for index, run in enumerate(runs):
-                    self._attend_to(run, index, starts[index] + taken, state, recorder, stop)
+                    self._attend_to(run, index, starts[index] + taken, state, recorder, is_due)
                 if stop or all(index in recorder.ended or taken >= own for index, own in enumerate(left)):
                     break
             for run in runs:
+                self._save_held(run)
                 run.checkpoints.wait()
         if stop:
             raise Preempted(f"Stopped on SIGTERM, with {title} saved. Run the same command to continue.")
@@ -159,8 +164,11 @@ class Trainer:
 
     def start(self, parts: list[State | Tree]) -> State:
         """From each adapter's saved state, or its first weights. A whole model is donated, to spare a copy."""
-        is_whole = len(parts) == 1 and not getattr(self.recipe.policy, "rank", 0)
+        is_whole = self._is_whole(len(parts))
         return _reshape(_join, self.recipe.policy, len(parts), self.mesh, donate=is_whole)(parts)
+
+    def _is_whole(self, adapters: int) -> bool:
+        return adapters == 1 and not getattr(self.recipe.policy, "rank", 0)
 
     def _without(self, ended: Collection[int], adapters: int, rows: AnyRows) -> AnyRows:
         """Takes the targets from those that have ended early, so that a CPU skips their rows."""
@@ -175,12 +183,12 @@ class Trainer:
         return run.checkpoints.restore(shapes, run.stream.steps) or run.initial()
 
     def _attend_to(
-        self, run: AdapterRun, index: int, step: int, state: State, recorder: "_Recorder", stop: bool
+        self, run: AdapterRun, index: int, step: int, state: State, recorder: "_Recorder", is_due: bool
     ) -> None:
         """Evaluates and saves one run, if either is due after `step`."""
         is_last = step == run.stream.steps
         evaluate = is_last or step % run.eval_every == 0
-        save = is_last or stop or step % self.checkpoint_every == 0
+        save = is_last or is_due or (self.checkpoint_every > 0 and step % self.checkpoint_every == 0)
         if step > run.stream.steps or not (evaluate or save):
             return
         recorder.drain()  # So that a state made by a non-finite step is never saved.
@@ -196,13 +204,24 @@ class Trainer:
                 recorder.ended[index] = Hopeless(f"{run.name} was far behind at step {step}, and was stopped.")
             elif run.patience and step - (run.best_step or 0) >= run.patience:
                 recorder.ended[index] = None
-        if index not in recorder.ended and (save or step == run.best_step):
+        if index not in recorder.ended and step == run.best_step:
+            save |= self._is_whole(len(recorder.runs))  # The devices have no room to take it back.
+            run.checkpoints.held = None if save else Held(step, own)
+        if save:
+            self._save_held(run)
+        if index not in recorder.ended and save:
             self._save(run, step, own)
         recorder.restart_clock()
 
     def _own(self, state: State, index: int) -> State:
         alone = len(state.optimizer.count) == 1  # A whole model's state is too large to copy.
         return state if alone else _reshape(_select, self.recipe.policy, 1, self.mesh)(state, index)
+
+    def _save_held(self, run: AdapterRun) -> None:
+        """Before any later checkpoint, so that a resume from that finds the best."""
+        if held := run.checkpoints.held:
+            run.checkpoints.held = None
+            self._save(run, held.step, held.on_devices())
 
     def _save(self, run: AdapterRun, step: int, state: State) -> None:
         run.before_save()
@@ -215,7 +234,7 @@ class _Recorder:
     """Reads each step's metrics one step late, so that the device never waits for the host."""
 
     def __init__(self, runs: Sequence[AdapterRun], starts: Sequence[int], advance: Callable[[], None]) -> None:
-        self._runs, self._advance = runs, advance
+        self.runs, self._advance = runs, advance
         self.ended: dict[int, RunError | None] = {}  # The runs that have ended early, each with its error if any.
         self._steps = list(starts)
         self._pending: Metrics | None = None
@@ -235,7 +254,7 @@ class _Recorder:
         speed = float(metrics["tokens"].sum() / (time.perf_counter() - self._clock))
         self.restart_clock()
         self._steps = [step + 1 for step in self._steps]
-        for index, (run, step) in enumerate(zip(self._runs, self._steps, strict=True)):
+        for index, (run, step) in enumerate(zip(self.runs, self._steps, strict=True)):
             if step <= run.stream.steps and index not in self.ended:
                 point = {name: values[index].item() for name, values in metrics.items()}
                 if math.isfinite(point["loss"] + point["grad_norm"]):

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -16,14 +17,14 @@ from tests.support import read_table
 
 
 @contextlib.contextmanager
-def two_hosts(*arguments, devices=2, of_second=None):
+def two_hosts(*arguments, devices=2, of_second=None, start=support.start, **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {"CAPO_COORDINATOR": coordinator, "CAPO_PROCESS_COUNT": "2", "CAPO_HEARTBEAT_SECONDS": "20"}
-    env["JAX_NUM_CPU_DEVICES"] = str(devices)
+    env |= {"JAX_NUM_CPU_DEVICES": str(devices), "CAPO_STALL_SECONDS": "120", **variables}
     owns = {"CAPO_PROCESS_INDEX": "0"}, {"CAPO_PROCESS_INDEX": "1", **(of_second or {})}
-    processes = [support.start(*arguments, env=env | own) for own in owns]
+    processes = [start(*arguments, env=env | own) for own in owns]
     try:
         yield processes
     finally:
@@ -39,15 +40,8 @@ def assert_same_results(workdir, expected):
 
 def test_two_processes_with_more_devices_than_rows_match_one(finished_run, tmp_path):
     expected, arguments, _ = finished_run
-
-    def run():
-        with two_hosts(*arguments, "--workdir", tmp_path, "--config.mesh.fsdp=4") as processes:
-            return [support.finish(process, timeout=240) for process in processes]
-
-    try:
-        leader, other = run()
-    except subprocess.TimeoutExpired:  # Gloo can stall. docs/hardware.md tells users to resume, and so does this.
-        leader, other = run()
+    with two_hosts(*arguments, "--workdir", tmp_path, "--config.mesh.fsdp=4") as processes:
+        leader, other = map(support.finish, processes)
     assert_same_results(tmp_path, expected)
     assert ("attribution" in leader.stdout, "attribution" in other.stdout) == (True, False)
     assert ("Loading" in leader.stderr, "Loading" in other.stderr) == (True, False)
@@ -101,3 +95,58 @@ def test_sigterm_to_one_saves_on_both_and_another_mesh_resumes(finished_run, tmp
             support.finish(process, Preempted.exit_status)
     support.capo(*arguments, "--workdir", tmp_path, "--config.mesh.data=2", env={"JAX_NUM_CPU_DEVICES": "4"})
     assert_same_results(tmp_path, expected)
+
+
+@pytest.mark.full
+def test_two_processes_resume_to_a_best_checkpoint_from_before_they_stopped(tiny_model, tmp_path):
+    """It overfits soon, and saves only by time."""
+    settings = {"methods": "sft", "train.keep": "best", "train.eval_every": 2, "train.checkpoint_every": 0}
+    settings |= {"train.checkpoint_minutes": 0.005, "sft.epochs": 20, "data.max_items": 4, "eval.samples": 0}
+    arguments = support.run_arguments(tiny_model("llama"), **settings, **{"sft.learning_rate": 0.05})
+    support.capo(*arguments, "--workdir", tmp_path / "one")
+    best = sorted(path.name for path in tmp_path.glob("one/stages/sft-*/*/step-*"))
+    latest = max(int(name.removeprefix("step-")) for name in best)
+
+    def is_past_the_best():
+        return any(support.exists(tmp_path, f"two/stages/*/*/step-{latest + more}")() for more in range(1, 9))
+
+    with two_hosts(*arguments, "--workdir", tmp_path / "two") as processes:
+        support.wait_until(is_past_the_best, *processes)
+        processes[0].send_signal(signal.SIGTERM)
+        for process in processes:
+            support.finish(process, Preempted.exit_status)
+    with two_hosts(*arguments, "--workdir", tmp_path / "two") as processes:
+        leader, _ = map(support.finish, processes)
+    assert "sft Ann1, Ann2: " in leader.stderr and "sft Ann1, Ann2: 0/" not in leader.stderr
+    assert sorted(path.name for path in tmp_path.glob("two/stages/sft-*/attempt-1/step-*")) == best
+    assert_same_results(tmp_path / "two", tmp_path / "one")
+
+
+SLOW_AND_THEN_STUCK = """
+import time, jax
+from capo_jax.training import hosts
+
+def take(seconds):
+    time.sleep(seconds * jax.process_index())
+
+hosts.connect()
+hosts.everywhere(lambda: take(5))  # As a download does.
+jax.jit(lambda: take(5))()  # While it is being compiled.
+print(hosts.on_leader(lambda: "healthy"), flush=True)
+take(600)
+hosts.on_leader(lambda: None)
+"""
+
+
+@pytest.mark.full
+def test_a_stuck_process_ends_the_job_and_one_that_loads_or_compiles_does_not():
+    def start(env):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", SLOW_AND_THEN_STUCK], env=os.environ | env, **pipes)
+
+    with two_hosts(start=start, CAPO_STALL_SECONDS="3") as processes:
+        (output, waiting), (_, stuck) = (process.communicate(timeout=90) for process in processes)
+        assert all(process.returncode for process in processes)
+    assert "healthy" in output
+    assert all("No process has made progress for 3 seconds" in said for said in (waiting, stuck))
+    assert ("in take" in waiting, "in take" in stuck) == (False, True)

@@ -1,5 +1,6 @@
 """The launchers, against stand-ins that record their arguments. test_slurm.py uses a real Slurm."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import time
 
 import pytest
 
@@ -27,7 +29,7 @@ with (folder / "calls").open("a") as calls:
     print(json.dumps(words), file=calls)
 if words[0] == "storage":
     sys.exit("ERROR: HTTPError 403" if "gs://others" in " ".join(words) else None)
-state = json.loads((folder / "state").read_text())
+state, words = json.loads((folder / "state").read_text()), [word for word in words if word != "alpha"]
 verb, fate, error = words[3], state["script"][max(state["slices"] - 1, 0)], None
 if verb == "create":
     state |= {"exists": True, "slices": state["slices"] + 1, "polls": 0}
@@ -35,6 +37,8 @@ elif not state["exists"]:
     error = "ERROR: NOT_FOUND: Resource 'mine' was not found"
 elif verb == "delete":
     state["exists"] = False
+elif words[2:4] == ["tpu-vm", "describe"] and "--format=value(state)" in words:
+    print("TERMINATED" if fate == "maintained" else "READY")
 elif words[2:4] == ["tpu-vm", "describe"]:
     print("10.0.0.1;10.0.0.2")
 elif verb == "describe":
@@ -49,6 +53,9 @@ elif verb == "scp":
     shutil.copy(words[4], folder / "bundle.tar")
 elif fate == "broken" and any(word.endswith("install") for word in words):
     error = "ERROR: No matching distribution"
+elif any(word.endswith("status") for word in words) and fate in ("no ssh", "maintained", "one lost"):
+    error = None if fate == "no ssh" and state["polls"] > 15 else "ssh: Connection timed out"
+    print("state=134" if fate == "one lost" else "" if error else "state=0")
 elif any(word.endswith("status") for word in words):
     both = fate if isinstance(fate, list) else [0, 0] if fate == "logged out" and state["polls"] > 20 else [fate] * 2
     for own in both:
@@ -89,6 +96,7 @@ TPU += ["--project", "p", "--zone", "z", "--name", "mine", "--poll-seconds", "0"
         ([["running", 2]], 1),  # JAX's first process is on the second worker.
         ([[0, 1]], 1),
         (["logged out"], 0),
+        *((["no ssh"], 0), (["maintained", 0], 0), (["one lost", 0], 0)),  # The request is ACTIVE throughout.
     ],
 )
 def test_a_slice_is_taken_again_after_preemption_and_always_given_back(script, status, tmp_path, monkeypatch):
@@ -100,6 +108,7 @@ def test_a_slice_is_taken_again_after_preemption_and_always_given_back(script, s
 
 
 def test_the_request_and_the_bundle(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(scripts, "_IN_USE", tmp_path / "in-use")
     monkeypatch.setenv("PATH", gcloud(tmp_path, [0])["PATH"])
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     assert cli.main([*TPU, "--dry-run"]) == 0
@@ -109,7 +118,7 @@ def test_the_request_and_the_bundle(tmp_path, monkeypatch, capsys):
     assert all(("--internal-ip" in words) == (words[3] in ("ssh", "scp")) for words in calls(tmp_path))
     assert "hf_secret" not in capsys.readouterr().out + (tmp_path / "calls").read_text()
     create, copy, second, install = [words for words in calls(tmp_path) if words[3] != "describe"][:4]
-    assert " ".join(create[2:]) == (
+    assert " ".join(create[2:-1]) == (
         "queued-resources create mine --project=p --zone=z --account=lab --node-id=mine "
         "--accelerator-type=v5litepod-16 --runtime-version=v2-alpha-tpuv5-lite --spot --reserved"
     )
@@ -142,6 +151,49 @@ def test_the_request_and_the_bundle(tmp_path, monkeypatch, capsys):
     support.wait_until(lambda: (worker / "log").read_text().endswith("\n"), timeout=60)
     os.killpg(int((worker / "log").read_text()), signal.SIGKILL)
     support.wait_until(lambda: state() == "state=dead\n", timeout=60)
+
+
+def test_a_slice_whose_launcher_is_gone_gives_itself_back_once_its_sweep_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", gcloud(tmp_path, [0])["PATH"])
+    monkeypatch.setattr(scripts, "_IN_USE", in_use := tmp_path / "in-use")
+    assert cli.main(TPU) == 0
+    guard = calls(tmp_path)[1][-1].removeprefix("--metadata-from-file=^;;^startup-script=")
+    with tarfile.open(tmp_path / "bundle.tar") as bundle:
+        bundle.extractall(tmp_path, map(bundle.getmember, ["worker.sh", "secrets.env"]), filter="data")
+    (tmp_path / "venv/bin").mkdir(parents=True)
+    stand_in(tmp_path / "venv/bin", "python", "import os, time\nwhile not os.path.exists('end'): time.sleep(0.01)")
+    (tmp_path / "calls").write_text("")
+    gcloud(tmp_path, [0], exists=True)
+
+    def hours_pass():
+        os.utime(in_use, (time.time() - 7200,) * 2)
+        return calls(tmp_path)
+
+    with subprocess.Popen(["bash", guard], start_new_session=True) as booted:
+        try:
+            assert booted.wait() == 0
+            subprocess.run(["bash", tmp_path / "worker.sh", "start"], check=True)
+            hours_pass()
+            support.wait_until(lambda: in_use.stat().st_mtime > time.time() - 60, timeout=30)
+            assert not calls(tmp_path)
+            (tmp_path / "end").touch()
+            support.wait_until(hours_pass, timeout=30)
+        finally:
+            (tmp_path / "end").touch()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(booted.pid, signal.SIGKILL)
+    assert (
+        " ".join(calls(tmp_path)[0][2:]) == "queued-resources delete mine --project=p --zone=z --force --quiet --async"
+    )
+
+
+def test_a_flag_that_only_gcloud_alpha_has_is_given_to_that(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", gcloud(tmp_path, [0])["PATH"])
+    assert cli.main([*TPU, "--gcloud=--autocheckpoint-enabled"]) == 0
+    (alpha,) = [words for words in calls(tmp_path) if words[0] == "alpha"]
+    assert {"create", "--autocheckpoint-enabled"} < set(alpha)
+    assert cli.main([*TPU, "--gcloud=--metadata=startup-script=true"]) == 2
+    assert "would be lost" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("key", ["data.source", "data.metadata", "eval.source"])
@@ -199,7 +251,7 @@ import json, os, pathlib, sys
 with (pathlib.Path(sys.argv[0]).parent / "calls").open("a") as calls:
     print(json.dumps([os.path.basename(sys.argv[0]), os.environ.get("CAPO_COORDINATOR"), *sys.argv[1:]]), file=calls)
 if sys.argv[0].endswith("srun"):
-    assert os.environ["SRUN_CPUS_PER_TASK"] == "6"
+    assert (os.environ["SRUN_CPUS_PER_TASK"], os.environ["CAPO_NEEDS_ACCELERATOR"]) == ("6", "1")
 print("Run sweep agent with: wandb agent lab/p/abc" if "sweep" in sys.argv else "node1\\nnode2")
 sys.exit(int(os.environ.get("SRUN_STATUS", 0)) if sys.argv[0].endswith("srun") else 0)
 """
@@ -253,10 +305,32 @@ def test_cells_get_the_hardware_that_they_name_or_the_least_that_fits(tmp_path, 
     assert cli.main(["launch", "slurm", "--config", config, "--workdir", str(tmp_path / "run"), "--cell=0,1,2,3"]) == 0
     scripts = [pathlib.Path(words[-1]).read_text() for words in calls(tmp_path)]
     assert [re.findall(r"#SBATCH --((?:array|nodes|gres|mem|cpus).*)", script) for script in scripts] == [
-        ["array=0,2", "nodes=1", "gres=gpu:1"],
-        ["array=1", "nodes=1", "gres=gpu:8"],
+        ["array=0,2", "nodes=1", "cpus-per-task=4", "mem=48G", "gres=gpu:1"],
+        ["array=1", "nodes=1", "cpus-per-task=32", "mem=384G", "gres=gpu:8"],
         ["array=3", "nodes=2", "cpus-per-task=9", "mem=200G", "gres=gpu:4"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], ["HAS_GPUS=''"]),
+        (["--gpus=2"], ["cpus-per-task=8", "mem=96G", "HAS_GPUS=1"]),
+        (["--gpus=2", "--cpus=3", "--sbatch=--mem-per-gpu=9G"], ["cpus-per-task=3", "mem-per-gpu=9G", "HAS_GPUS=1"]),
+        (["--gpus=2", "--sbatch=--cpus-per-gpu=2"], ["mem=96G", "cpus-per-gpu=2", "HAS_GPUS=1"]),
+        (["--sbatch=--gres=gpu:a100:2"], ["cpus-per-task=8", "mem=96G", "HAS_GPUS=1"]),
+        (["--sbatch=--gpus-per-node=h100:4"], ["cpus-per-task=16", "mem=192G", "HAS_GPUS=1"]),
+    ],
+)
+def test_gpus_come_with_cores_and_memory(flags, expected, tmp_path, capsys):
+    assert cli.main(["launch", "slurm", "--config=smoke", f"--workdir={tmp_path}", "--dry-run", *flags]) == 0
+    assert re.findall(r"(?m)^(?:#SBATCH --)?((?:cpus|mem|HAS_GPUS).*)", capsys.readouterr().out) == expected
+
+
+def test_a_job_that_was_given_accelerators_does_not_run_on_the_cpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CAPO_NEEDS_ACCELERATOR", "1")
+    assert cli.main(["sweep", "--config=smoke", f"--workdir={tmp_path}/run"]) == 2
+    assert "found only the CPU" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_nothing_is_submitted_for_a_folder_that_cannot_be_written(tmp_path, monkeypatch, capsys):
@@ -265,6 +339,7 @@ def test_nothing_is_submitted_for_a_folder_that_cannot_be_written(tmp_path, monk
     assert "The work directory cannot be written" in capsys.readouterr().err and not (tmp_path / "calls").exists()
 
 
+@pytest.mark.full
 def test_nothing_is_submitted_or_rented_for_a_model_that_cannot_be_had(tiny_model, tmp_path):
     config = support.sweep_file(tmp_path, "llama-nano", [{"model.name": name} for name in ("some/gated", "some/typo")])
     slurm = ["launch", "slurm", "--config", config, "--workdir", tmp_path / "run"]
@@ -293,7 +368,7 @@ def test_the_wandb_sweep_runs_each_cell_under_an_agent(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     assert cli.main(["launch", "wandb", "--config", "smoke_sweep", "--workdir", str(tmp_path / HOSTILE)]) == 0
     register, agent = calls(tmp_path)
-    assert agent[-2:] == ["agent", "lab/p/abc"]
+    assert agent[-3:] == ["agent", "--forward-signals", "lab/p/abc"]
     sweep = json.loads(pathlib.Path(register[-1]).read_text())
     assert sweep["parameters"] == {"cell": {"values": [0, 1, 2, 3]}}
     args = cli.parse([*sweep["command"][3:-1], "--cell=2"]).keywords  # What an agent makes of ${args}.
@@ -307,7 +382,7 @@ def test_filled_scripts_pass_shellcheck(tmp_path, monkeypatch):
     common = ["--config", "smoke_sweep", "--dry-run", "--workdir", "gs://bucket/a b"]
     for arguments in [*TPU, *common], ["launch", "slurm", *common], ["launch", "wandb", *common]:
         assert cli.main(arguments) == 0
-    assert len(filled) == 4
+    assert len(filled) == 5
     for script in filled:
         checked = subprocess.run(
             [pathlib.Path(sys.executable).with_name("shellcheck"), "-"], input=script, text=True, capture_output=True

@@ -128,12 +128,13 @@ def test_a_cells_summary_starts_with_its_gain_over_the_control_and_its_cost(swep
     curves = {key for row in run["history"] for key in row}  # W&B adds the last point of each by itself.
     summary = {key: value for key, value in run["summary"].items() if key not in curves and not key.startswith("_")}
     table = pd.read_csv(swept[1] / "comparisons.csv", dtype={"cells": str})
-    own = table.query("cells == '2' and method == 'capo' and baseline == 'sft_matched' and annotator == 'all'")
-    own = own.set_index("metric")
-    expected = [*own.loc["attribution", ["difference", "low", "high"]], own.difference["nll"]]
-    assert list(summary)[:4] == ["gain", "gain_low", "gain_high", "nll_cost"]
-    assert list(summary.values())[:4] == pytest.approx(expected, rel=1e-4)
-    assert summary["gain_of"] == "capo - sft_matched, attribution on dev"
+    own = table.query("cells == '2' and method == 'capo' and annotator == 'all'")
+    (expected,) = own[own.primary][["difference", "low", "high"]].to_numpy()
+    assert list(summary)[:3] == ["gain", "gain_low", "gain_high"]
+    assert list(summary.values())[:3] == pytest.approx(expected, rel=1e-4)
+    assert summary["gain_of"] == "capo - sft_continued, nll on dev; lower is better"
+    attribution = own.set_index(["baseline", "metric"]).difference["sft_matched", "attribution"]
+    assert summary["attribution_gain"] == pytest.approx(attribution, rel=1e-4)
     assert (summary["flops"], summary["device"]) == (cell.record()["flops"], "cpu")
 
 

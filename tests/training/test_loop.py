@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import signal
+import types
 
 import jax
 import numpy as np
@@ -30,8 +31,8 @@ def trainer(tiny_model):
     return Trainer(Recipe(policy, Objective(pairwise)), base, mesh, checkpoint_every=2)
 
 
-def train(trainer, folder, listener=lambda points: None, poisoned_step=None, is_light=False):
-    """The final weights and the curve."""
+def train(trainer, folder, listener=lambda points: None, poisoned_step=None, is_light=False, dev_nlls=None):
+    """The final weights and the curve. With `dev_nlls`, one for each step, the weights are those of the best."""
     folder, policy = epath.Path(folder), trainer.recipe.policy
     stream = RowStream(support.packed(support.random_groups(20), 64)[:STEPS], 0, 1, 1)
     if poisoned_step:
@@ -39,6 +40,10 @@ def train(trainer, folder, listener=lambda points: None, poisoned_step=None, is_
     curve, saves = Curve(folder / "curve", [folder / "curve"], listener), Checkpoints(folder, is_light=is_light)
     own = Hyperparameters(STEPS, 1e-2, warmup=0.3)
     run = AdapterRun("A", stream, own, lambda: policy.initial_lora(0), lambda _: None, saves, curve)
+    if dev_nlls:
+        run = dataclasses.replace(
+            run, dev_nll=lambda _: dev_nlls[curve.points[-1]["step"] - 1], eval_every=1, keeps_best=True
+        )
     for error in filter(None, trainer.train([run], "test")):
         raise error
     weights = checkpoints.read(saves.keep_newest(), {"weights": state_shapes(policy, 1, trainer.mesh).weights})
@@ -73,6 +78,58 @@ def test_sigterm_saves_at_the_next_step_and_the_run_goes_on_from_there(trainer, 
     assert train(trainer, tmp_path, lambda points: steps.append(points[-1]["step"])) == undisturbed
     assert steps == [4, 5, 6, 7]
     assert saved(tmp_path) == ["step-7"]
+
+
+def test_the_alarm_rings_by_time_and_the_hosts_seldom_talk(monkeypatch):
+    clock, talks = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now), []
+    monkeypatch.setattr(hosts, "time", clock)
+    monkeypatch.setattr(hosts, "on_leader", lambda action: talks.append(clock.now) or action())
+    alarm, rung = hosts.Alarm(600), []
+    for step in range(1, 30_001):
+        clock.now += 90 if step == 1 else 0.1  # The first compiles.
+        rung += [clock.now] * alarm.rings(step)
+    assert rung == pytest.approx([600, 1200, 1800, 2400, 3000], abs=1)
+    assert len(talks) < 50
+
+
+@pytest.fixture
+def saves(monkeypatch):
+    """The steps that are saved, where each step takes a minute."""
+    steps, save, clock = [], Checkpoints.save, types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def should_stop():
+        clock.now += 60
+        return False
+
+    monkeypatch.setattr(hosts, "time", clock)
+    monkeypatch.setattr(hosts, "should_stop", should_stop)
+    monkeypatch.setattr(Checkpoints, "save", lambda *given, **named: steps.append(given[1]) or save(*given, **named))
+    return steps
+
+
+def test_saves_are_by_time_and_a_new_best_waits_for_the_next(trainer, undisturbed, saves, tmp_path):
+    timed, nlls = dataclasses.replace(trainer, checkpoint_every=0, checkpoint_minutes=3), [5, 4, 6, 3, 2, 7, 7]
+    assert train(timed, tmp_path / "last", is_light=True) == undisturbed
+    assert saves == [3, 6, 7]
+    saves.clear()
+    best = train(timed, tmp_path / "best", is_light=True, dev_nlls=nlls)
+    assert saves == [2, 3, 5, 6, 7] and saved(tmp_path / "best") == ["step-5"]
+    assert best == train(dataclasses.replace(trainer, checkpoint_every=1), tmp_path, is_light=True, dev_nlls=nlls)
+
+
+@pytest.mark.parametrize("best", [2, 4, 6])
+@pytest.mark.parametrize("killed", [2, 5, 7])
+def test_a_run_that_is_killed_ends_with_the_same_best(best, killed, trainer, saves, tmp_path):
+    def kill(points):
+        if points[-1]["step"] == killed:
+            raise KeyboardInterrupt
+
+    timed = dataclasses.replace(trainer, checkpoint_every=0, checkpoint_minutes=3)
+    options = {"is_light": True, "dev_nlls": [abs(step - best) for step in range(1, STEPS + 1)]}
+    with pytest.raises(KeyboardInterrupt):
+        train(timed, tmp_path / "killed", kill, **options)
+    assert train(timed, tmp_path / "killed", **options) == train(timed, tmp_path / "whole", **options)
+    assert saved(tmp_path / "killed") == [f"step-{best}"]
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "checksum", "unfinished"])
