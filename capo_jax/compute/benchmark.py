@@ -141,7 +141,7 @@ class Benchmark:
         """Evenly spaced items of all adapters, as many as take about `seconds`."""
         log.info("Timing the reference pass")
         runner, length = self._runner(), self.experiment.config.batch.row_length
-        whole = [step.reference.response_groups().values() for step in self._steps(CAPO) if step.reference]
+        whole = [step.reference.response_groups(self.context).values() for step in self._steps(CAPO) if step.reference]
         groups = [piece for own in whole for group in own for piece in packing.split(group, length)]
         rows, size = packing.assign(groups, length), runner.rows_per_device * meshes.batch_shards(runner.mesh)
 
@@ -233,7 +233,7 @@ class Benchmark:
 
     def _streams(self, method: Trained, epochs: float) -> list[RowStream]:
         steps = self._steps(method)
-        pairs = zip(steps, trimmed_rows(steps, self.context, with_reference=False), strict=True)
+        pairs = zip(steps, trimmed_rows(steps, self.context), strict=True)
         return [dataclasses.replace(step.optimizer.stream(rows), epochs=epochs) for step, rows in pairs]
 
     def _trainer(self, method: Trained) -> Trainer:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from capo_jax import seeds
 from capo_jax.data import crowds
@@ -62,6 +61,8 @@ class History:
 
     @functools.cached_property
     def _index(self) -> tuple:
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
         vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
         return vectorizer, vectorizer.fit_transform([" ".join(item.inputs.values()) for item in self.items])
 
@@ -85,7 +86,10 @@ def zero_shot(history: History, items: Sequence[Item]) -> list[str]:
     choices = ", ".join(history.task.labels)
     if not history.explains:
         return [f'Answer with "Label:" and one of {choices}.'] * len(items)
-    return [f'Answer in two lines: "Label:" and one of {choices}; then "Explanation:" and your reason.'] * len(items)
+    lines = [f'"Label:" and one of {choices}', '"Explanation:" and your reason']
+    return [f"Answer in two lines: {'; then '.join(lines[::-1] if history.task.explains_first else lines)}."] * len(
+        items
+    )
 
 
 def few_shot(

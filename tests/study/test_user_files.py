@@ -9,6 +9,7 @@ import pytest
 import capo_jax
 from capo_jax import cli
 from capo_jax.settings import registry
+from capo_jax.settings.config import ADDED
 from tests import support
 from tests.study.test_launching import TPU, gcloud
 
@@ -18,9 +19,10 @@ import capo_jax
 from lab_losses import hinge
 
 hinge.MARGIN = 2.0
+SETTINGS = {{"capo.loss": "hinge", "hinge.scale": 3.0, "eval.metrics": ("wordiness",)}}
 
 def get_config():
-    return capo_jax.load_config({support.LEAN!r}, {{"capo.loss": "hinge", "eval.metrics": ("wordiness",)}})
+    return capo_jax.load_config({support.LEAN!r}, SETTINGS)
 
 @capo_jax.register("metric", "wordiness")
 def words(text, own):
@@ -36,8 +38,8 @@ from .means import mean
 MARGIN = 1.0
 
 @capo_jax.register("loss", "hinge")
-def hinge(target, contrast, valid, beta):
-    return mean((MARGIN - beta * (target.reward - contrast.reward)).clip(0), valid)
+def hinge(target, contrast, valid, beta, *, scale=1.0):
+    return scale * mean((MARGIN - beta * (target.reward - contrast.reward)).clip(0), valid)
 """,
     "lab_words.py": "def count(text):\n    return len(text.split())  # Or “tokens”.\n",
     "lab_unused.py": "TOKEN = 'of another project'\n",
@@ -46,6 +48,7 @@ def hinge(target, contrast, valid, beta):
 
 def forget():
     registry._registered.clear()
+    ADDED.clear()
     for name in [name for name in sys.modules if name.startswith("lab_")]:
         del sys.modules[name]
 

@@ -113,11 +113,7 @@ class Server:
         elif path == "/graphql":
             asked = json.loads(content)
             operation = re.search(r"(?:query|mutation) (\w+)", asked["query"])[1]
-            if not hasattr(self, operation):
-                print("UNKNOWN", operation, asked["variables"] if "variables" in asked else "")
             return {"data": getattr(self, operation, lambda _: {})(asked.get("variables"))}
-        else:
-            print("PATH", path)
         return {}
 
 
