@@ -6,7 +6,6 @@ import importlib.resources
 import itertools
 import math
 import pathlib
-import runpy
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from capo_jax import storage
 from capo_jax.data import given
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError, unknown
+from capo_jax.settings import user_files
 from capo_jax.settings.axes import MOST_CELLS, check_size
 
 Settings = dict[str, Any]  # From a dotted key, such as "capo.beta", to its value.
@@ -115,7 +115,8 @@ DEFAULTS: Settings = {
     "hardware.memory_gib": 0,
     "hardware.partition": "",
     "train.keep": "best",
-    "train.checkpoint_every": 50,
+    "train.checkpoint_minutes": 10.0,
+    "train.checkpoint_every": 0,
     "train.eval_every": 50,
     "eval.source": "",
     "eval.splits": ("dev",),
@@ -138,7 +139,7 @@ DEFAULTS: Settings = {
 # Keys that say how a result is reached, and never what it is.
 EXECUTION = (
     *("mesh.", "hardware.", "report.", "wandb.", "model.remat", "batch.microbatches", "batch.adapters"),
-    *("train.checkpoint_every", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
+    *("train.checkpoint_", "train.eval_every", "eval.rows_per_device", "eval.prompts_per_device"),
     "model.attention",
 )
 _SOURCES = ("data.source", "eval.source")  # They also take the annotations themselves.
@@ -262,9 +263,13 @@ def shipped_configs() -> dict[str, pathlib.Path]:
     return {path.stem: path for path in sorted(folder.glob("*/*.py")) if path.stem != "__init__"}
 
 
-def read_config_file(name: str) -> ConfigFile:
+def config_path(name: str) -> pathlib.Path:
     """`name` is a shipped config's name or a file's path."""
-    path = shipped_configs().get(name) or pathlib.Path(name).expanduser()
+    return shipped_configs().get(name) or pathlib.Path(name).expanduser()
+
+
+def read_config_file(name: str) -> ConfigFile:
+    path = config_path(name)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise CapoError(f"The config file {name} does not exist.")
@@ -272,7 +277,7 @@ def read_config_file(name: str) -> ConfigFile:
     if path.suffix == ".json":
         return _read_stored_sweep(path)
     try:
-        module = runpy.run_path(str(path))
+        module = user_files.run(path)
         get_config: Callable[[], ConfigDict] = module.get("get_config") or _missing
         own = flatten(get_config())
         settings = flatten(make_config(flatten(default_config()) | own))
@@ -294,10 +299,7 @@ def _read_stored_sweep(path: pathlib.Path) -> ConfigFile:
     stored = storage.read_json(path)
     if not stored.get("cells"):
         raise CapoError(f"{path} is not the sweep.json of a work directory. A config is a Python file.")
-    for code in stored.get("code", []):  # The files that registered its functions.
-        copy = storage.cache_folder("registered") / f"{storage.digest(code)}.py"
-        storage.write_text(copy, code)
-        runpy.run_path(str(copy))
+    user_files.unpack(stored)
     cells = [flatten(make_config(cell["settings"])) for cell in stored["cells"]]
     return ConfigFile(stored["name"], cells[0], cells)
 

@@ -11,6 +11,5 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    small = axis("model.name", [f"google/gemma-3-{size}" for size in ("270m", "1b-pt")])
-    large = axis("model.name", [f"google/gemma-3-{size}-pt" for size in ("4b", "12b", "27b")])
-    return grid(small + grid(large, [{"model.remat": True}]), axis("seed", range(3)))
+    sizes = ("270m", "1b-pt", "4b-pt", "12b-pt", "27b-pt")
+    return grid(axis("model.name", [f"google/gemma-3-{size}" for size in sizes]), axis("seed", range(3)))
