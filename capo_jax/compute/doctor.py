@@ -7,6 +7,7 @@ import importlib
 import itertools
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from capo_jax import storage
+from capo_jax.compute.rates import Rates, load_of
 from capo_jax.compute.topologies import peak_flops_of
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup, Rows
@@ -178,15 +180,20 @@ class Doctor:
         state = trainer.start([_random(policy.declare(), jnp.float32, mesh)])
         # All hosts must take the same number of steps, so there the clock cannot end them.
         steps, limit = (10**6, _TIMED_SECONDS) if jax.process_count() == 1 else (3 if is_cpu else 20, np.inf)
+        start = time.perf_counter()
         seconds, taken = timing.time_steps(trainer, state, itertools.repeat(batch, steps), [steps + 1], limit)
+        compiling, work = time.perf_counter() - start - seconds * (1 + 1 / taken), costs.measure([row])
 
-        rate, matmul = costs.flops(policy, costs.measure([row])) * rows * taken / seconds, timing.matmul_rate(dtype)
+        rate, matmul = costs.flops(policy, work) * rows * taken / seconds, timing.matmul_rate(dtype)
         published = peak_flops_of(jax.local_devices()[0].device_kind)
         peak = published or matmul / (jax.local_device_count() if is_cpu else 1)
         detail = f"a step of {name} reaches {rate / peak:.0%} of " + (
             f"the peak, and a matrix product {matmul / peak:.0%}" if published else "a matrix product's rate"
         )
         figures = {"flops_per_second": rate, "matmul_flops_per_second": matmul, "share_of_peak": rate / peak}
+        load = load_of(policy, rows * _ROW_LENGTH, _ROW_LENGTH, rows * work.scored, passes=1, updates=1)
+        measured = Rates.fitted(load, seconds / taken, matmul, compiling)
+        hosts.on_leader(lambda: measured.store(jax.local_devices()[0].device_kind, dtype))
         return Finding(matmul / peak > _LEAST_SHARE, detail, figures)
 
 

@@ -13,8 +13,8 @@ from capo_jax.models.adapters import Policy
 from capo_jax.models.transformer import count_parameters, declare
 from capo_jax.training import costs
 
-MATMUL_SHARE = 0.8  # Of the rate of a large square product, which a model's products reach.
-
+_MATMUL_SHARE = 0.8  # Of the rate of a large square product, which a model's products reach.
+_MEASURED = "those that `capo doctor` measured"
 _SEEN = 0.6  # Of a row's keys, by blocks that skip the upper triangle.
 
 
@@ -34,7 +34,7 @@ def load_of(policy: Policy, slots: float, length: int, scored: float, passes: fl
     It trains if it has `updates`, which count each adapter's.
     """
     arch, weights = policy.model.arch, declare(policy.model)
-    work = costs.Work(round(slots), round(slots * length * _SEEN), round(scored))
+    work = costs.Work(int(slots), int(slots * length * _SEEN), int(scored))
     outputs = sum(w.shape[1] for w in jax.tree.leaves(weights[policy.model.STACK]) if w.ndim == 3)
     forward = slots * arch.layers * (outputs + arch.heads * length * _SEEN) + scored * arch.vocab_size
     elements = (3 if updates else 1) * forward + (2 if updates else 1) * passes * count_parameters(weights)
@@ -54,10 +54,16 @@ class Rates(NamedTuple):
         """`kind` is JAX's name for the device, or the part of it that a topology has."""
         with contextlib.suppress(Damaged):
             stored = storage.read_json(_path(kind, dtype), *cls._fields[:3])
-            return cls(stored["flops"], stored["elements"], stored["compile_seconds"], "measured by `capo doctor`")
+            return cls(stored["flops"], stored["elements"], stored["compile_seconds"], _MEASURED)
         if chip := chip_of(kind):
             return cls(0.5 * (chip.float32_flops if dtype == "float32" else chip.peak_flops), 1e11, 30.0, "assumed")
         return cls(1.2e11, 4e8, 8.0, "assumed")
+
+    @classmethod
+    def fitted(cls, load: Load, seconds: float, matmul_rate: float, compile_seconds: float) -> Self:
+        """From one training step. The time that its products do not explain goes to its elements."""
+        flops = _MATMUL_SHARE * matmul_rate
+        return cls(flops, load.elements / max(seconds - load.flops / flops, seconds / 10), compile_seconds, _MEASURED)
 
     def store(self, kind: str, dtype: str) -> None:
         storage.write_json(_path(kind, dtype), self._asdict())

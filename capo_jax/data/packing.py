@@ -170,7 +170,8 @@ def assign(groups: Sequence[ResponseGroup], row_length: int) -> list[list[int]]:
 
 def lay_out(groups: Sequence[ResponseGroup], row_length: int, max_contrasts: int = 1) -> Rows:
     """One row. Responses take their slots in the order given."""
-    row, sequences, lengths, references = empty_row(row_length, max_contrasts), list[Ids](), list[int](), {}
+    row, sequences, lengths = empty_row(row_length, max_contrasts), list[Ids](), list[int]()
+    references: dict[int, Any] = {}
     for group in groups:
         first = len(sequences)
         sequences += [group.prompt + response for response in group.responses]

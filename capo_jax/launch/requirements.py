@@ -10,7 +10,7 @@ from etils import epath
 from capo_jax import storage
 from capo_jax.compute.planning import smallest_fitting
 from capo_jax.compute.topologies import Topology, find_topologies
-from capo_jax.console import log
+from capo_jax.console import log, warn_once
 from capo_jax.errors import CapoError
 from capo_jax.methods.backbone import find_source
 from capo_jax.methods.experiment import Experiment
@@ -39,8 +39,22 @@ def by_hardware(cells: Sequence[Cell], devices: str | None = None) -> dict[Hardw
         name, key = own.pop("devices"), storage.digest(cell.settings | {"seed": 0})
         if (name := name if devices is None else devices) and key not in planned:
             planned[key] = smallest_fitting(cell.settings, find_topologies(name))
+            _warn_of_idle_chips(cell.settings, planned[key])
         groups.setdefault(Hardware(planned.get(key), **own), []).append(cell)
     return groups
+
+
+def _warn_of_idle_chips(settings: Settings, topology: Topology) -> None:
+    """A job has one cell, whose annotators train together. Data in a bucket is not read for this."""
+    shards, rows = topology.chips // settings["mesh.tensor"], settings["batch.rows"]
+    if shards <= rows or storage.is_remote(settings["data.source"]):
+        return
+    adapters = len(Inputs(make_config(settings)).annotators) if settings["lora.rank"] else 1
+    if (busy := min(adapters, settings["batch.adapters"] or adapters) * rows) < shards:
+        warn_once(
+            f"A step of {settings['model.name']} has {busy} row(s) for the {topology.chips} chips of {topology.name}, "
+            "so some would be empty. Ask for fewer chips, or raise batch.rows."
+        )
 
 
 def models_of(cells: Sequence[Cell]) -> list[Source]:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 import pandas as pd
 import pytest
@@ -22,6 +23,7 @@ from tests import support
 from tests.study.store.lab import by_cell, capo, pooled, status
 
 RAN = []
+TALLIED = threading.Event()
 
 
 class Count(Step):
@@ -64,6 +66,30 @@ def test_ready_steps_run_together_and_after_what_they_need_and_only_once(tmp_pat
     run(tmp_path, [*first, *steps])
     assert RAN == ["abcd", "eABC", "DE"]
     assert len(run(tmp_path, steps).done) == 10 and RAN == []
+
+
+class Tally(Step):
+    is_on_host = True
+
+    def run_alone(self, attempt, context):
+        if self.owner == "broken":
+            raise CapoError("Broken.")
+        TALLIED.set()
+        return {"is_aside": threading.current_thread() is not threading.main_thread()}
+
+
+class Wait(Step):
+    def run_alone(self, attempt, context):
+        return {"has_overlapped": TALLIED.wait(60)}
+
+
+def test_the_hosts_steps_run_beside_the_devices_and_alone_when_it_has_none(tmp_path):
+    first = Count("first", "a")
+    broken, tally, wait = Tally("tally", "broken"), Tally("tally", "a"), Wait("wait", "")
+    executor = run(tmp_path, [first, wait, broken, tally])
+    assert executor.store[wait].record["has_overlapped"] and executor.store[tally].record["is_aside"]
+    assert list(executor.failed) == [broken.name] and len(executor.done) == 3
+    assert not run(tmp_path, [alone := Tally("tally", "b")]).store[alone].record["is_aside"]
 
 
 def test_a_group_is_halved_until_it_has_room(tmp_path):

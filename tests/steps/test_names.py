@@ -50,7 +50,7 @@ def edited(monkeypatch):
     [
         (PAIRWISE, {"capo", "predict", "score"}),
         (("training/losses.py", "1 / (2 * beta)", "1 / beta"), set()),  # IPO is not in use.
-        (("training/step.py", "optax.scale_by_adam()", "optax.scale_by_adam(b2=0.9)"), {*TRAINING, "predict", "score"}),
+        (("training/optimizers.py", "optax.adam(", "optax.nadam("), {*TRAINING, "predict", "score"}),
         (("training/head.py", "token_logprobs.defvjp(", "token_logprobs.defvjps("), {*TRAINING, "predict", "score"}),
         (("models/families/llama.py", "nn.silu(", "nn.gelu("), {*TRAINING, "predict", "score"}),
         (("models/families/gpt_neo.py", "gelu", "relu"), set()),
@@ -58,8 +58,8 @@ def edited(monkeypatch):
         (("data/tasks.py", 'f"Label: {label}', 'f"Answer: {label}'), {*TRAINING, "predict", "score"}),
         (("models/sampling.py", "import jax\n", "import jax\n\njax.config.update('a', 1)\n"), {"predict", "score"}),
         (("evaluation/metrics/table.py", "float(np.mean(", "float(np.median("), {"score"}),
-        (("training/step.py", "# Its count is the adapter's step.", "# A new remark.\n\n"), set()),
-        (("training/step.py", '"""One adapter\'s AdamW update.', '"""Another docstring.'), set()),
+        (("training/optimizers.py", "# The adapter's step.", "# A new remark.\n\n"), set()),
+        (("training/step.py", '"""One adapter\'s update,', '"""Another docstring.'), set()),
         (("data/packing.py", "A prompt with {len", "One prompt with {len"), set()),  # The text of an error.
         (("methods/backbone.py", '"Loading %s"', '"Reading %s"'), set()),
         (("report/page.py", "Scaling report", "Report"), set()),
@@ -170,7 +170,7 @@ def test_an_edit_to_a_module_that_a_registered_loss_imports_redoes_capo_alone(to
 
 def test_a_file_that_was_edited_after_the_import_is_refused_unless_only_its_words_changed(edited):
     assert experiment().steps
-    edited("training/step.py", "# Its count is the adapter's step.", "# A remark.")
+    edited("training/optimizers.py", "# The adapter's step.", "# A remark.")
     code.check_unedited(under_way := set())
     edited(*PAIRWISE)
     code.check_unedited(under_way)  # A sweep that had loaded it goes on.

@@ -81,6 +81,7 @@ def test_samples_serve_items_with_one_annotator_and_the_control_keeps_capos_step
     assert curves[0][0]["rewards/margins"] == pytest.approx(0, abs=1e-4)  # Each sample has its own reference score.
 
 
+@pytest.mark.full
 def test_the_new_methods_run_with_the_explanation_first_and_export(tiny_model, tmp_path, capsys):
     import torch
 
@@ -110,29 +111,24 @@ def test_the_new_methods_run_with_the_explanation_first_and_export(tiny_model, t
     assert codec.task.labels[np.argmax(shares)] == answer["label"] and shares.sum() == pytest.approx(1)
 
 
-def _cells(name, *numbers):
-    return [pytest.param(name, number, id=f"{name}-{number}") for number in numbers]
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "number"),
+    "cells",
     [
-        *_cells("ablate_loss", 3, 4),
-        *_cells("ablate_reference", 1, 2),
-        *_cells("ablate_contrast_source", 1, 2),
-        *_cells("ablate_order", 1),
-        *_cells("ablate_optimizer", 3),
+        {"loss": 3, "reference": 1, "contrast_source": 2, "order": 1, "optimizer": 3},
+        {"loss": 4, "reference": 2, "contrast_source": 1, "optimizer": 1},
     ],
+    ids=["token_dpo, pooled, both, explanation first, lion", "simpo, none, samples, betas"],
 )
-def test_an_ablation_runs_on_two_devices_and_resumes_after_a_kill(name, number, tiny_model, tmp_path):
-    """The killed run starts from a copy of the other's SFT, and is stopped within CAPO."""
-    file = read_config_file(name)
-    changed = {"methods": file.settings["methods"]} if (name, number) == ("ablate_reference", 1) else {}
-    changed |= {key: value for key, value in file.cells[number].items() if "learning_rate" not in key}
+def test_the_ablations_run_on_two_devices_and_resume_after_a_kill(cells, tiny_model, tmp_path):
+    """One cell of each, all at once. The killed run starts from a copy of the other's SFT, and is stopped in CAPO."""
+    changed = {"methods": read_config_file("ablate_reference").settings["methods"]} if "order" in cells else {}
+    for name, number in cells.items():
+        changed |= read_config_file(f"ablate_{name}").cells[number]
     small = support.SMALL | {"data.annotators": ("Ann1", "Ann2"), "model.name": str(tiny_model("llama"))}
-    small |= {"lora.rank": 0 if "contrast" in name else 4, "sft.epochs": 8, "capo.epochs": 4, "eval.samples": 1}
-    code = f"import capo_jax\ncapo_jax.load_config({name!r})\n"
+    small |= {"sft.epochs": 12, "capo.epochs": 3, "capo.samples": 2, "eval.samples": 1, "lora.rank": 8}
+    changed |= {"sft.learning_rate": 1e-2}
+    code = "import capo_jax\ncapo_jax.load_config('ablate_optimizer')\n"
     code += f"get_config = lambda: capo_jax.load_config({support.LEAN!r}, {small | changed})\n"
     (tmp_path / "mine.py").write_text(code)
     command, two = ["run", "--config", tmp_path / "mine.py", "--workdir"], {"JAX_NUM_CPU_DEVICES": "2"}

@@ -7,11 +7,15 @@ import re
 
 import pytest
 
+import capo_jax
 from capo_jax import cli, load_config
-from capo_jax.compute import forecast, planning
+from capo_jax.cli.configs import choose
+from capo_jax.compute import bill, forecast, planning
 from capo_jax.compute.gpus import GPUS
-from capo_jax.compute.topologies import GIB, find_topologies, peak_flops_of
+from capo_jax.compute.rates import Load, Rates
+from capo_jax.compute.topologies import CHIPS, GIB, find_topologies, peak_flops_of
 from capo_jax.errors import CapoError
+from capo_jax.launch import requirements
 from capo_jax.settings.config import flatten
 from tests import support
 
@@ -221,3 +225,56 @@ def test_the_compiler_refuses_what_does_not_fit(capsys):
     print(found)
     assert not found["fits"] and found["bytes_per_device"] > 16 * GIB
     assert "Spread them over" in found["advice"][0]
+
+
+def bills_of(config, *overrides, cells=1):
+    return list(bill.bills(choose(config, overrides, None).cells[:cells]))
+
+
+def test_a_forecast_counts_tuning_and_says_when_chips_are_left_empty():
+    small = ["data.max_items=24", "lora.rank=4"]
+    (plain,), (tuned,) = (bills_of(support.LEAN, *small, *more) for more in ([], ["tune.keys=sft.learning_rate"]))
+    assert plain.seconds["tuning"] == 0 < min(plain.seconds[part] for part in bill.PARTS[1:])
+    assert [len(group.steps) for group in tuned.groups if group.is_trial] == [3 * 4, 2 * 4]
+    assert tuned.slots > 3 * plain.slots and tuned.seconds["training"] < plain.seconds["training"]
+
+    (four,), (sixteen,) = (bills_of(support.LEAN, *small, f"hardware.devices=h100-{n}") for n in (4, 16))
+    assert (four.dtype, four.remat, four.warning) == ("bfloat16", False, "")
+    assert sixteen.fill == pytest.approx(four.fill / 4) and "no row for 75%" in sixteen.warning
+    assert sixteen.chip_hours == pytest.approx(16 * sum(sixteen.seconds.values()) / 3600)
+
+
+def test_a_forecast_uses_the_rates_that_were_measured_on_its_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPO_CACHE_DIR", str(tmp_path))
+    load = Load(flops=4e12, elements=6e9)
+    measured = Rates.fitted(load, seconds=0.04, matmul_rate=5e14, compile_seconds=12.0)
+    assert measured.seconds(load) == pytest.approx(0.04) and Rates.of("H100", "bfloat16").source == "assumed"
+    measured.store("NVIDIA H100 80GB HBM3", "bfloat16")
+    assert Rates.of(CHIPS["h100"].kind, "bfloat16") == measured != Rates.of(CHIPS["h100"].kind, "float32")
+
+
+@pytest.mark.parametrize(("rows", "setting", "remat"), [(1, "auto", False), (64, "auto", True), (64, "false", False)])
+def test_remat_is_on_only_where_a_step_would_not_fit(rows, setting, remat):
+    changed = {"model.name": "llama-8b", "lora.rank": 16, "batch.rows": rows, "model.remat": setting}
+    found = planning.make_plan(flatten(load_config(support.LEAN, changed)), None, 0.3, 59 * 2**30, None)
+    assert found["remat"] == remat and found["fits"] == (rows == 1 or remat)
+
+
+def test_a_launch_that_would_leave_chips_empty_says_so(caplog):
+    cells = choose(support.LEAN, ["lora.rank=4"], None).cells
+    requirements.by_hardware(cells, "h100-4")
+    assert not caplog.text
+    requirements.by_hardware(cells, "h100-8")
+    assert "4 row(s) for the 8 chips" in caplog.text
+
+
+def test_too_large_a_grid_is_refused_before_it_is_made():
+    with pytest.raises(CapoError, match="10,000 cells"):
+        capo_jax.grid(*(capo_jax.axis(key, range(1000)) for key in ("seed", "lora.rank", "batch.rows")))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ladder", ["scale_pythia", "scale_llama", "scale_qwen"])
+def test_a_ladder_fills_the_hardware_that_it_asks_for(ladder, public_data):
+    for own in bills_of(ladder, cells=None):
+        assert own.fill >= 0.9 and (own.dtype, own.remat, own.warning) == ("bfloat16", False, ""), own.model

@@ -15,8 +15,7 @@ from capo_jax.data.packing import Ids, ResponseGroup, Rows
 from capo_jax.data.swaps import Swaps
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.methods.backbone import LanguageModel
-from capo_jax.methods.decoder.samples import Samples
-from capo_jax.methods.decoder.speakers import Voice
+from capo_jax.methods.decoder.speakers import Sampled, Voice
 from capo_jax.methods.inputs import Items
 from capo_jax.models.transformer import check_bounds
 from capo_jax.steps.step import Value
@@ -39,7 +38,7 @@ class Examples(Value):
     row_length: int
     contrasts: ContrastPolicy | None = None
     swaps: Swaps | None = None
-    samples: Samples | None = None
+    samples: Sampled | None = None
 
     def make(self) -> tuple[list[Example], dict[str, int]]:
         """With counts of the targets and pairs, and of what was cut to fit."""

@@ -6,8 +6,7 @@ from typing import Any
 from capo_jax import storage
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup
-from capo_jax.methods.decoder.samples import Samples
-from capo_jax.methods.decoder.speakers import Adapter, Voice
+from capo_jax.methods.decoder.speakers import Adapter, Sampled, Voice
 from capo_jax.steps.step import Step, title_of
 from capo_jax.steps.store import Attempt, Context
 from capo_jax.storage import Record
@@ -22,7 +21,7 @@ class Reference(Step):
 
     speaker: Adapter
     voices: tuple[Voice, ...]
-    samples: Samples | None = None
+    samples: Sampled | None = None
     by_token: bool = False
 
     @property

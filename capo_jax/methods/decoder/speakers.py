@@ -1,6 +1,7 @@
 """Models as the fields of steps: what a step starts from, scores with or decodes, and as whom."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from capo_jax.data.corpus import Item
@@ -22,6 +23,14 @@ class Voice(NamedTuple):
 
     def key(self, item: Item) -> str:
         return f"{self.cue[0]}/{item.id}" if self.cue else item.id
+
+
+class Sampled(Protocol):
+    """Responses that a model has written for some voices' items. Their step's code is named only where it is used."""
+
+    def added_to(self, voices: Sequence[Voice], context: Context) -> tuple[Voice, ...]: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Speaker(Protocol):

@@ -207,7 +207,7 @@ def _spread(groups: list[ResponseGroup], most: int) -> list[ResponseGroup]:
 
 
 def trimmed_length(steps: Sequence[Train], context: Context) -> int:
-    """Without the padding that all their rows have. A control's have much. A CPU keeps it unless it is worth a compile."""
+    """Without the padding that all their rows have, as a control's do. On a CPU that must be worth a compile."""
     rows, first = [step.rows(context) for step in steps], steps[0]
     longest = max(context.once(id(own), functools.partial(_longest, own)) for own in rows)
     length = min(-(-longest // 32) * 32, first.examples.row_length)
