@@ -34,7 +34,7 @@ def load_of(policy: Policy, slots: float, length: int, scored: float, passes: fl
     It trains if it has `updates`, which count each adapter's.
     """
     arch, weights = policy.model.arch, declare(policy.model)
-    work = costs.Work(int(slots), int(slots * length * _SEEN), int(scored))
+    work = costs.Work(tokens=int(slots), by_position=(*[0] * int(length * _SEEN), int(slots)), scored=int(scored))
     outputs = sum(w.shape[1] for w in jax.tree.leaves(weights[policy.model.STACK]) if w.ndim == 3)
     forward = slots * arch.layers * (outputs + arch.heads * length * _SEEN) + scored * arch.vocab_size
     elements = (3 if updates else 1) * forward + (2 if updates else 1) * passes * count_parameters(weights)

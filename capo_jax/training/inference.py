@@ -170,7 +170,7 @@ def score_rows(
         return jax.lax.cond(part[0].lengths.any(), lambda: score(*part), lambda: jnp.zeros(part[0].last.shape + last))
 
     logprobs_PbR = jax.lax.map(of_part, meshes.microbatches((rows, adapter_B, temperature_B), parts))
-    return constrain(logprobs_PbR.reshape(rows.lengths.shape + last), None, None)
+    return constrain(logprobs_PbR.reshape(rows.lengths.shape + last), None, None, *[None] * len(last))
 
 
 class _Piece(NamedTuple):
