@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,12 +55,12 @@ def splash(mask_BTS: jax.Array, q_BNTH: jax.Array, k_BKSH: jax.Array, v_BKSH: ja
         (q_high, q_low), (k_high, k_low) = _halves(q_BNTH), _halves(k_BKSH)
         q_BNTH, k_BKSH = jnp.concatenate([q_high, q_high, q_low], -1), jnp.concatenate([k_high, k_low, k_high], -1)
     names = "block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"
-    blocks = splash_attention.BlockSizes(**dict.fromkeys(names, math.gcd(q_BNTH.shape[2], _SPLASH_BLOCK)))
+    sizes: dict[str, Any] = dict.fromkeys(names, math.gcd(q_BNTH.shape[2], _SPLASH_BLOCK))
 
     @jax.vmap
     def of_row(mask_TS: jax.Array, *own: jax.Array) -> jax.Array:
         make = splash_attention.make_splash_mha_single_device
-        kernel = make(mask_TS[None], block_sizes=blocks, residual_checkpoint_name="kept")
+        kernel = make(mask_TS[None], block_sizes=splash_attention.BlockSizes(**sizes), residual_checkpoint_name="kept")
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)  # JAX made it an array.
         return kernel(*own)
 

@@ -74,7 +74,7 @@ def compare(shape: Shape, device: Any) -> Comparison:
             own = _measure(shape)
     except Exception as cause:  # Whatever the library, the compiler or the driver raises.
         own, failure = (np.inf,) * 3, str(cause).partition("\n")[0] or type(cause).__name__
-    error, xla, kernel = multihost_utils.process_allgather(np.float32(own)).max(axis=0).tolist()
+    error, xla, kernel = multihost_utils.process_allgather(np.array(own, np.float32)).max(axis=0).tolist()
     if np.isinf(kernel):
         detail = f"the fused kernel does not run ({failure})"
     else:
@@ -105,7 +105,7 @@ def _measure(shape: Shape) -> tuple[float, float, float]:
 @true_float32()
 def _both_passes(is_fused: bool, window: jax.Array, trees: tuple, qkv: tuple, dy_BTD: jax.Array) -> list[jax.Array]:
     """The backward pass works out again what it would in a layer."""
-    mask = tree_layout(*trees, fused=is_fused).within(window)
+    mask = tree_layout(trees[0], trees[1], is_fused).within(window)
     kept = jax.checkpoint_policies.save_only_these_names("kept")
     y_BTD, pullback = jax.vjp(jax.checkpoint(lambda q, k, v: attend(q, KVCache(k, v), None, mask), policy=kept), *qkv)
     return [y_BTD, *pullback(dy_BTD)]

@@ -17,7 +17,7 @@ _pallas_call = pl.pallas_call
 def kernel_of(platform):
     with (
         mock.patch.dict(fused.KERNELS, cpu=fused.KERNELS[platform]),
-        mock.patch.multiple(pl, pallas_call=_interpreted, dot=_dot),
+        mock.patch.dict(vars(pl), pallas_call=_interpreted, dot=_dot),
     ):
         try:
             yield

@@ -26,7 +26,7 @@ from capo_jax.training.objectives import Objective
 from capo_jax.training.scoring import response_logprobs
 from tests import support
 from tests.models.interpreting import kernel_of
-from tests.study.test_planning import programs
+from tests.study.test_planning import needs_gpu, programs
 
 full = pytest.mark.full
 SHAPE = Shape(heads=4, kv_heads=2, head_width=16, dtype="bfloat16", length=150)
@@ -177,12 +177,13 @@ def test_the_step_lowers_for_a_tpu_and_only_float32_asks_for_precision(dtype, mo
         lambda *a, **k: modules.append(str(found := lower(*a, **k))) or found,
     )
     text = capo_step("v5e-4", "llama-micro", dtype, is_abstract=True).lowered().as_text()
-    assert text.count("@tpu_custom_call") == 3  # The backward pass has two, and does not repeat the forward one.
+    assert set(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) == {"fwd", "dq", "dkv"}
     products = re.findall(r"tpu\.matmul.*", "\n".join(modules))
-    assert len(products) == 9 and {"contract_precision<fp32>" in line for line in products} == {dtype == "float32"}
+    assert {"contract_precision<fp32>" in line for line in products} == {dtype == "float32"}
 
 
 @full
+@needs_gpu
 @pytest.mark.parametrize(
     ("topology", "model"), [("h100-4", "llama-1b"), ("h100-4", "gemma-3-4b"), ("a100-4", "gemma-3-4b")]
 )

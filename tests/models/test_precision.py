@@ -1,5 +1,6 @@
 """bfloat16 against float32, with every result rounded as its dtype says."""
 
+import contextlib
 import functools
 import re
 import shutil
@@ -13,12 +14,13 @@ import safetensors.numpy
 from capo_jax.data import demo, packing
 from capo_jax.models import decoding
 from capo_jax.models.tokenizer import load_tokenizer
-from capo_jax.models.transformer import causal_layout
+from capo_jax.models.transformer import causal_layout, tree_layout
 from capo_jax.training import generation
 from capo_jax.training.head import token_logprobs
 from capo_jax.training.inference import Runner
 from capo_jax.training.scoring import response_logprobs
 from tests import support
+from tests.models.interpreting import kernel_of
 
 # A CPU computes bfloat16 in float32, and would otherwise skip most of the rounding.
 rounding = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
@@ -102,13 +104,17 @@ def test_only_attention_multiplies_in_float32_and_only_float32_asks_for_precisio
     assert len(exact) == 4 and all("batching_dims = [0, 1] x [0, 1]" in line for line in exact)
 
 
+def real_ids(name):
+    items, task = demo.generate_items("dev"), demo.TASK
+    texts = (task.prompt(item.inputs) + task.response(*item.annotations[i % 4][1:3]) for i, item in enumerate(items))
+    return np.reshape(load_tokenizer(name)("\n".join(texts)).input_ids[:768], (6, 128))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", [*REAL, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_keep_their_likelihoods(name):
     """Run with -s, it prints the figures of docs/models.md."""
-    items, task = demo.generate_items("dev"), demo.TASK
-    texts = (task.prompt(item.inputs) + task.response(*item.annotations[i % 4][1:3]) for i, item in enumerate(items))
-    ids = np.reshape(load_tokenizer(name)("\n".join(texts)).input_ids[:768], (6, 128))
+    ids = real_ids(name)
     exact, half = (
         rounding(logprobs, static_argnums=0)(*support.load(name, dtype=dtype)[:2], {}, ids)
         for dtype in (jnp.float32, jnp.bfloat16)
@@ -116,3 +122,35 @@ def test_real_models_keep_their_likelihoods(name):
     error, shift = np.abs(half - exact).mean(), (exact - half).mean()
     print(f"{name}: a token is off by {error:.3f}, and NLL by {shift:+.4f}")
     assert 0.001 < error <= 0.03 and abs(shift) <= 0.005
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [REAL[0], REAL[2], REAL[3]])
+def test_fused_kernels_keep_a_real_models_likelihoods_and_gradients(name):
+    """The same texts, three to a row of 512. Run with -s, it prints the figures of docs/models.md."""
+    slots = np.tile(np.arange(512), (2, 1))
+    ids_BT, is_text = np.pad(real_ids(name).reshape(2, -1), [(0, 0), (0, 128)]), slots < 384
+    trees = slots % 128 * is_text, np.where(is_text, (slots // 128 + 1) * 128, slots + 1)
+
+    def with_gradient(dtype, platform=None):
+        policy, base, mesh = support.load(name, dtype=dtype)
+
+        def total(adapter, base):
+            hidden_BTD, _ = policy.apply(policy.variables(base, adapter), ids_BT, tree_layout(*trees, bool(platform)))
+            scored = hidden_BTD[:, :384], policy.model.head(base), np.roll(ids_BT, -1, axis=1)[:, :384]
+            found = token_logprobs(*scored, jnp.int32(384), jnp.ones(2)).reshape(6, 128)[:, :-1]
+            return found.sum(), found
+
+        adapter = jax.tree.map(lambda w: 0.05 * w, support.random_adapters(policy, base))
+        with jax.set_mesh(mesh), kernel_of(platform) if platform else contextlib.nullcontext():
+            gradient, found = rounding(jax.grad(total, has_aux=True))(adapter, base)
+        return found, np.concatenate([np.ravel(x) for x in jax.tree.leaves(gradient)])
+
+    (exact, exact_gradient), errors = with_gradient(jnp.float32), {}
+    for platform in None, "tpu", "gpu":
+        half, gradient = with_gradient(jnp.bfloat16, platform)
+        error, shift = np.abs(half - exact).mean(), (exact - half).mean()
+        errors[platform] = support.relative_error(gradient, exact_gradient)
+        print(f"{name}, {platform or 'xla'}: token {error:.3f}, NLL {shift:+.4f}, gradient {errors[platform]:.3f}")
+        assert 0.001 < error <= 0.03 and abs(shift) <= 0.005
+    assert max(errors.values()) < 1.5 * errors[None]

@@ -16,7 +16,7 @@ from capo_jax.models.transformer import TokenLayout
 class Block(llama.Block):
     @nn.compact
     def __call__(
-        self, x_BTD: jax.Array, shared: tuple, past: Past | None, window: jax.Array
+        self, x_BTD: jax.Array, shared: tuple, past: Past | None, window: jax.Array | None
     ) -> tuple[jax.Array, KVCache]:
         layout, *turns = shared
         turn = jax.tree.map(lambda wide, local: jnp.where(window == UNLIMITED, wide, local), *turns)
