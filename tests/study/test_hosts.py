@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import signal
 import socket
 import subprocess
@@ -97,29 +98,38 @@ def test_sigterm_to_one_saves_on_both_and_another_mesh_resumes(finished_run, tmp
     assert_same_results(tmp_path, expected)
 
 
+def start_script(code, *arguments, env):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command, root = [sys.executable, "-c", code, *map(str, arguments)], pathlib.Path(__file__).parents[2]
+    return subprocess.Popen(command, env=os.environ | env, cwd=root, **pipes)
+
+
+RESUMING = """
+import contextlib, dataclasses, sys, jax
+from capo_jax.training import hosts, meshes
+hosts.connect()
+from tests.training.test_loop import Objective, Recipe, Trainer, pairwise, support, train
+
+def kill(points):
+    if points[-1]["step"] == 6:
+        raise InterruptedError
+
+policy, base, mesh = support.load(sys.argv[1], mesh=meshes.make_mesh(fsdp=4))
+trainer, nlls = Trainer(Recipe(policy, Objective(pairwise)), base, mesh, checkpoint_every=4), [3, 1, 2, 2, 2, 2, 2]
+with contextlib.suppress(InterruptedError):
+    train(trainer, sys.argv[2] + "/resumed", kill, dev_nlls=nlls)
+steps = set()
+resumed = train(trainer, sys.argv[2] + "/resumed", lambda points: steps.add(points[-1]["step"]), dev_nlls=nlls)
+at_odds = dataclasses.replace(trainer, checkpoint_every=0, checkpoint_minutes=[1e-9, 1e9][jax.process_index()])
+print("Resumed:", sorted(steps), resumed == train(at_odds, sys.argv[2] + "/whole", dev_nlls=nlls))
+"""
+
+
 @pytest.mark.full
-def test_two_processes_resume_to_a_best_checkpoint_from_before_they_stopped(tiny_model, tmp_path):
-    """It overfits soon, and saves only by time."""
-    settings = {"methods": "sft", "train.keep": "best", "train.eval_every": 2, "train.checkpoint_every": 0}
-    settings |= {"train.checkpoint_minutes": 0.005, "sft.epochs": 20, "data.max_items": 4, "eval.samples": 0}
-    arguments = support.run_arguments(tiny_model("llama"), **settings, **{"sft.learning_rate": 0.05})
-    support.capo(*arguments, "--workdir", tmp_path / "one")
-    best = sorted(path.name for path in tmp_path.glob("one/stages/sft-*/*/step-*"))
-    latest = max(int(name.removeprefix("step-")) for name in best)
-
-    def is_past_the_best():
-        return any(support.exists(tmp_path, f"two/stages/*/*/step-{latest + more}")() for more in range(1, 9))
-
-    with two_hosts(*arguments, "--workdir", tmp_path / "two") as processes:
-        support.wait_until(is_past_the_best, *processes)
-        processes[0].send_signal(signal.SIGTERM)
-        for process in processes:
-            support.finish(process, Preempted.exit_status)
-    with two_hosts(*arguments, "--workdir", tmp_path / "two") as processes:
-        leader, _ = map(support.finish, processes)
-    assert "sft Ann1, Ann2: " in leader.stderr and "sft Ann1, Ann2: 0/" not in leader.stderr
-    assert sorted(path.name for path in tmp_path.glob("two/stages/sft-*/attempt-1/step-*")) == best
-    assert_same_results(tmp_path / "two", tmp_path / "one")
+def test_two_processes_resume_to_an_earlier_best_and_save_by_the_first_ones_clock(tiny_model, tmp_path):
+    with two_hosts(RESUMING, tiny_model("llama"), tmp_path, start=start_script) as processes:
+        assert all("Resumed: [5, 6, 7] True" in support.finish(process).stdout for process in processes)
+    assert [path.name for path in tmp_path.glob("*/step-*")] == ["step-2", "step-2"]
 
 
 SLOW_AND_THEN_STUCK = """
@@ -140,11 +150,7 @@ hosts.on_leader(lambda: None)
 
 @pytest.mark.full
 def test_a_stuck_process_ends_the_job_and_one_that_loads_or_compiles_does_not():
-    def start(env):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([sys.executable, "-c", SLOW_AND_THEN_STUCK], env=os.environ | env, **pipes)
-
-    with two_hosts(start=start, CAPO_STALL_SECONDS="3") as processes:
+    with two_hosts(SLOW_AND_THEN_STUCK, start=start_script, CAPO_STALL_SECONDS="3") as processes:
         (output, waiting), (_, stuck) = (process.communicate(timeout=90) for process in processes)
         assert all(process.returncode for process in processes)
     assert "healthy" in output

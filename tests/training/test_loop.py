@@ -9,6 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from etils import epath
+from jax.experimental import multihost_utils
 
 from capo_jax import storage
 from capo_jax.data.pipeline import RowStream
@@ -50,7 +51,7 @@ def train(trainer, folder, listener=lambda points: None, poisoned_step=None, is_
     points = [
         {k: v for k, v in point.items() if k != "tokens_per_second"} for point in storage.read_records(folder / "curve")
     ]
-    return jax.tree.map(lambda w: w.tolist(), weights), points
+    return jax.tree.map(np.ndarray.tolist, multihost_utils.process_allgather(weights, tiled=True)), points
 
 
 @pytest.fixture(scope="module")
