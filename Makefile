@@ -10,7 +10,7 @@ TWO_WORKERS = --numprocesses 2 --dist loadfile
 INSTALL = $(@D)/bin/python -m pip install --quiet --constraint constraints.txt
 REQUIREMENTS = pyproject.toml setup.py constraints.txt
 
-.PHONY: quickstart install lint test test-full test-slurm constraints
+.PHONY: quickstart install lint test test-full test-slurm docs constraints
 
 quickstart: install
 	$(VENV)/bin/capo sweep --config quickstart --workdir "$(WORKDIR)"
@@ -33,6 +33,10 @@ test-full: lint
 
 test-slurm: $(TEST_VENV)/installed
 	$(PYTEST) -m "" tests/study/test_slurm.py
+
+# The reference pages of keys and commands.
+docs: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/python docs/generate.py
 
 # Pins what the test environment holds now.
 constraints: $(TEST_VENV)/installed

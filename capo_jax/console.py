@@ -1,31 +1,36 @@
-"""What a person sees: logs and progress on standard error, tables on standard output."""
+"""What a person sees: logs on standard error, and tables on standard output."""
 
-import contextlib
-import contextvars
 import datetime
 import functools
 import json
 import logging
 import math
 import re
+import shutil
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 log = logging.getLogger("capo_jax")
 
-_SECONDS_BETWEEN_LINES = 30
 _NAMES_SHOWN = 12
-
-_in_bar = contextvars.ContextVar("in_bar", default=False)
 
 
 class _Handler(logging.Handler):
+    last_line = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up on each call: a live progress bar swaps sys.stderr to keep lines above itself.
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         print(prefix + self.format(record), file=sys.stderr, flush=True)
+        _Handler.last_line = time.monotonic()
+
+
+def last_line() -> float:
+    """When it was written, by `time.monotonic`."""
+    return _Handler.last_line
 
 
 def show_logs() -> None:
@@ -58,55 +63,15 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
 
 
-@contextlib.contextmanager
-def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. A log file gets a line now and then, not a bar.
-
-    A bar that is opened inside another shows nothing.
-    """
-    if title is None or _in_bar.get():
-        yield lambda: None
-        return
-    outside = _in_bar.set(True)
-    try:
-        yield from _bar(title, total, done)
-    finally:
-        _in_bar.reset(outside)
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
 
 
-def without_bars() -> None:
-    """For a thread that works beside the one whose progress is shown."""
-    _in_bar.set(True)
-
-
-def _bar(title: str, total: int, done: int) -> Iterator[Callable[[], None]]:
-    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        from rich import console, progress
-
-        columns = (
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
-        )
-        with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total, completed=done)
-            yield lambda: bar.advance(task)
-        return
-
-    first, start = done, time.monotonic()
-    shown = start
-
-    def advance() -> None:
-        nonlocal done, shown
-        done, now = done + 1, time.monotonic()
-        if now - shown >= _SECONDS_BETWEEN_LINES:
-            shown = now
-            left = round((now - start) / (done - first) * (total - done))
-            log.info("%s: %d/%d, %s left", title, done, total, datetime.timedelta(seconds=left))
-
-    log.info("%s: %d/%d", title, done, total)
-    yield advance
+def print_paragraphs(*paragraphs: str) -> None:
+    """Wrapped only for a terminal, so that a file keeps each on one line."""
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    for text in paragraphs:
+        print("\n" + textwrap.fill(plain(text), width, break_long_words=False, break_on_hyphens=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:

@@ -65,13 +65,19 @@ class Page:
         """`style` is "lead", "warning" or nothing."""
         self.blocks.append({"kind": "text", "text": text, "style": style})
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]], folded: str = "") -> None:
-        """With `folded`, the table hides behind that summary."""
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[Any]], folded: str = "", filters: Sequence[str] = ()
+    ) -> None:
+        """With `folded`, the table hides behind that summary. Each column in `filters` gets a menu of its values."""
         cells = [[(show(cell), isinstance(cell, int | float)) for cell in row] for row in rows]
-        self.blocks.append({"kind": "table", "header": header, "rows": cells, "folded": folded})
+        columns = {name: [row[header.index(name)][0] for row in cells] for name in filters}
+        menus = {name: list(dict.fromkeys(values)) for name, values in columns.items()}
+        places = [[menus[name].index(columns[name][index]) for name in menus] for index in range(len(cells))]
+        block = {"header": header, "rows": cells, "folded": folded, "menus": menus, "places": places}
+        self.blocks.append({"kind": "table", **block})
 
-    def figure(self, png: bytes, caption: str) -> None:
-        self.blocks.append({"kind": "figure", "png": base64.b64encode(png).decode(), "text": caption})
+    def figure(self, png: bytes, caption: str, folded: bool = False) -> None:
+        self.blocks.append({"kind": "figure", "png": base64.b64encode(png).decode(), "text": caption, "folded": folded})
 
     def section(self, section: Section) -> None:
         self.heading(section.title)

@@ -77,7 +77,7 @@ def _logs_reach_caplog():
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     """Its sweeps draw no figures, which would take longer than their cells."""
-    monkeypatch.setattr("capo_jax.report.page.write_report", lambda results, *_, **__: (results.workdir.root, []))
+    monkeypatch.setattr("capo_jax.report.page.write_report", lambda results, *_, **__: (results.workdir.root, [], []))
     gc.freeze()  # A sweep collects garbage, and need not search all that the tests have imported.
     yield Lab(tmp_path)
     gc.unfreeze()

@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import json
 import os
+import pathlib
 import re
 import shutil
 import struct
@@ -31,6 +32,7 @@ from capo_jax.training.inference import Runner
 
 VOCABULARY = 433  # A prime, as awkward to shard as GPT-Neo's.
 
+TUTORIAL = pathlib.Path(__file__).parents[1] / "docs/tutorial.ipynb"
 LEAN = os.path.join(os.path.dirname(__file__), "lean/smoke.py")
 SMALL = {
     "data.max_items": 16,
@@ -229,6 +231,24 @@ def in_browser(page, scratch):
         page.as_uri(),
     ]
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=180).stdout
+
+
+def run_tutorial(python, folder):
+    """In a Jupyter kernel of `python`, whose directory is `folder`. Returns its cells, and all that it displayed."""
+    import nbclient
+    import nbformat
+    from jupyter_client import AsyncKernelManager
+
+    displayed, manager = [], AsyncKernelManager(transport="ipc", ip=str(folder / "kernel"))
+    manager.kernel_spec.argv[0] = str(python)
+
+    class Client(nbclient.NotebookClient):
+        def process_message(self, message, *rest):
+            displayed.append(message["content"].get("data", {}).get("text/plain", ""))
+            return super().process_message(message, *rest)
+
+    client = Client(nbformat.read(TUTORIAL, 4), km=manager, resources={"metadata": {"path": str(folder)}})
+    return client.execute(cleanup_kc=True).cells, displayed
 
 
 def wandb_runs(folder):

@@ -1,35 +1,43 @@
-"""The docs name everything that the product offers, and their commands and links are sound."""
+"""The docs name everything that the product offers, their commands and links are sound, and the tutorial runs."""
 
+import json
 import pathlib
 import re
 import shlex
+import sys
 
 import pytest
 
 import capo_jax
 from capo_jax import cli
 from capo_jax.methods.table import METHODS
-from capo_jax.settings.config import DEFAULTS, parse_overrides
-from tests.support import read_table
+from capo_jax.settings.config import parse_overrides, shipped_configs
+from docs import generate
+from tests import support
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "third_party/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "third_party/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def quoted(*names):
     return {word for name in names for word in re.findall(r"`([\w.]+)[`(]", (ROOT / "docs" / name).read_text())}
 
 
-def test_every_key_method_metric_and_public_name_is_described(finished_run):
-    assert set(DEFAULTS) <= quoted("config.md", "data.md")
-    assert set(METHODS) <= quoted("method.md", "rivals.md")
-    metrics = {row["metric"] for row in read_table(finished_run[0] / "results.csv")}
-    assert {metric.removeprefix("style_kl_") for metric in metrics} <= quoted("metrics.md")
-    assert set(capo_jax.__all__) <= quoted("api.md")
+def test_the_pages_of_keys_and_commands_are_what_make_docs_writes():
+    assert {path: path.read_text() for path in generate.pages()} == generate.pages()
+
+
+def test_every_method_metric_config_and_public_name_is_described(finished_run):
+    assert set(METHODS) <= quoted("reference/method.md", "reference/rivals.md")
+    metrics = {row["metric"] for row in support.read_table(finished_run[0] / "results.csv")}
+    assert {metric.removeprefix("style_kl_") for metric in metrics} <= quoted("reference/metrics.md")
+    assert set(shipped_configs()) <= quoted("guides/sweeps.md")
+    members = {name for name in vars(capo_jax.Run) if not name.startswith("_")}
+    assert {*capo_jax.__all__, *members} <= quoted("reference/python.md")
     assert all(getattr(capo_jax, name) for name in capo_jax.__all__)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [*PAGES, support.TUTORIAL], ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_parse_and_links_lead_somewhere(page):
     text = page.read_text().replace("\\\n", " ")
     for command in re.findall(r"^capo (.*)", text, re.M):
@@ -41,3 +49,12 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [
                 title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
             ]
+
+
+@pytest.mark.full
+def test_the_tutorial_runs_and_shows_both_bars(tmp_path):
+    cells, displayed = support.run_tutorial(sys.executable, tmp_path)
+    shown = json.dumps([cell.get("outputs") for cell in cells])
+    assert "the NLL of sft follows" in shown and "hinge.margin" in shown and "model.safetensors" in shown
+    assert "kind: [good]" in shown and "strict: [bad]" in shown
+    assert any("All cells" in own and "loss" in own for own in displayed)

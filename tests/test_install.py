@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from tests.support import read_table
+from tests import support
 
 ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_runs_smoke(origin, tmp_path):
+def test_an_install_runs_the_quickstart_and_the_tutorial(origin, tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -24,12 +24,12 @@ def test_an_install_runs_smoke(origin, tmp_path):
     if origin == "wheel":
         run(pip, "wheel", "--no-deps", "--wheel-dir", "dist", package)
         (package,) = tmp_path.glob("dist/capo_jax-*.whl")
-    run(pip, "install", "--constraint", ROOT / "constraints.txt", package)
+    run(pip, "install", "--constraint", ROOT / "constraints.txt", package, "ipykernel")
     installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
     assert not installed & {"configs", "launch", "tests", "third_party", "torch", "tensorflow"}
 
     capo = tmp_path / "venv/bin/capo"
-    assert "attribution" in run(capo, "run", "--config", "smoke", "--workdir", "work")
-    assert {row["method"] for row in read_table(tmp_path / "work/results.csv")} == {"human", "sft", "capo"}
+    assert "the NLL of sft follows" in run(capo, "sweep", "--config", "quickstart", "--workdir", "work")
     assert "#SBATCH" in run(capo, "launch", "slurm", "--config", "smoke_sweep", "--workdir", "sweep", "--dry-run")
-    assert "index.html" in run(capo, "report", "work")
+    cells, _ = support.run_tutorial(tmp_path / "venv/bin/python", tmp_path)
+    assert "model.safetensors" in str(cells[-2].outputs)

@@ -64,7 +64,7 @@ def intervals(name):
 def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it(name):
     primary = differences(name).query("method == 'capo' and baseline == 'sft_matched'")
     rows = primary[primary.metric.isin(["attribution", "energy_score", "identification"])]
-    page = (ROOT / "docs/results.md").read_text().replace("\N{MINUS SIGN}", "-")
+    page = (ROOT / "docs/findings/results.md").read_text().replace("\N{MINUS SIGN}", "-")
     assert len(rows) >= 3
     for interval in written(rows):
         assert interval in page
@@ -75,9 +75,9 @@ def test_the_docs_quote_the_primary_comparison_as_the_scores_give_it(name):
     ("path", "heading", "names"),
     [
         ("README.md", "## What to expect", ["pythia"]),
-        ("docs/results.md", "# Results", ["pythia"]),
-        ("docs/results.md", "## The scaling study", STUDIES),
-        ("docs/results.md", "## A crowd", ["livenli", "livenli_newcomers"]),
+        ("docs/findings/results.md", "# Results", ["pythia"]),
+        ("docs/findings/results.md", "## The scaling study", STUDIES),
+        ("docs/findings/results.md", "## A crowd", ["livenli", "livenli_newcomers"]),
     ],
 )
 def test_a_section_quotes_its_intervals_as_the_scores_give_them(path, heading, names):
@@ -89,7 +89,7 @@ def test_a_section_quotes_its_intervals_as_the_scores_give_them(path, heading, n
 
 def test_the_docs_quote_the_rivals_intervals_as_their_table_has_them():
     table = pd.read_csv(ROOT / "results/rivals.csv", dtype=str)
-    page = (ROOT / "docs/rivals.md").read_text().replace("\N{MINUS SIGN}", "-")
+    page = (ROOT / "docs/findings/rival-results.md").read_text().replace("\N{MINUS SIGN}", "-")
     quoted = set(re.findall(r"(\S+) \[([-+.\d]+), ([-+.\d]+)\]", page))
     assert quoted and quoted <= set(zip(table.estimate, table.low, table.high, strict=True))
 

@@ -3,6 +3,7 @@
 A command imports the rest of the package when it runs. So `--help` is quick, and `process.prepare` comes before JAX.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -12,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from capo_jax import __version__, storage
+from capo_jax import __version__, progress, storage
 from capo_jax.cli import (
     audit,
     bench,
@@ -33,6 +34,8 @@ from capo_jax.console import show_logs
 from capo_jax.errors import CapoError, RunError
 
 Call = functools.partial[None]  # A command with its arguments.
+
+_WAITING = status.status, feedback.correct, launch.slurm, launch.tpu, launch.wandb  # On a person, or on other jobs.
 
 
 def _group(about: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -107,8 +110,9 @@ def main(argv: Sequence[str] | None = None, prepare: Callable[[Call], None] = la
     show_logs()
     try:
         if call := parse(sys.argv[1:] if argv is None else argv):
-            prepare(call)
-            call()
+            with contextlib.nullcontext() if call.func in _WAITING else progress.watched():
+                prepare(call)
+                call()
     except CapoError as error:
         print(f"capo: {error}", file=sys.stderr)
         return error.exit_status

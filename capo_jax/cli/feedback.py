@@ -34,8 +34,10 @@ def adapt(
 ) -> None:
     """Learn a new person, or corrections, from a few annotations."""
     from capo_jax.evaluation.item_scores import EVERYONE
+    from capo_jax.evaluation.statistics.intervals import Interval
     from capo_jax.report.comparisons import compare
-    from capo_jax.report.table import number, with_interval
+    from capo_jax.report.table import number
+    from capo_jax.report.verdicts import shown_interval
     from capo_jax.settings.config import parse_overrides
     from capo_jax.training import hosts
     from capo_jax.use import adapting
@@ -48,9 +50,9 @@ def adapt(
     levels = totals[totals.annotator == EVERYONE].set_index(["method", "metric"]).value
     changes = table[(table.annotator == EVERYONE) & (table.baseline == "unadapted")].set_index("metric")
     rows = [
-        [title, *(number(levels[method, metric]) for method in ("unadapted", "adapted")), with_interval(*change)]
+        [title, *(number(levels[method, metric]) for method in ("unadapted", "adapted")), shown_interval(change)]
         for metric, title in (("nll", "held-out NLL"), ("label_accuracy", "label accuracy"))
-        for change in [changes.loc[metric, ["difference", "low", "high"]]]
+        for change in [Interval(*changes.loc[metric, ["difference", "low", "high"]])]
     ]
     if hosts.is_leader():
         print_table([annotator, "before", "after", "change, with its 95% interval"], rows)

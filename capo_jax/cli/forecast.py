@@ -1,12 +1,11 @@
 """What `capo sweep --dry-run` prints."""
 
-import datetime
 from collections.abc import Sequence
 
 from capo_jax.compute import forecast
 from capo_jax.compute.bill import PARTS, Bill, bills
 from capo_jax.compute.topologies import GIB
-from capo_jax.console import compact, listed, log, print_table
+from capo_jax.console import compact, duration, listed, log, print_table
 from capo_jax.workdir.cells import Cell
 
 _MOST_GROUPS = 60
@@ -64,7 +63,7 @@ def _print_groups(found: Sequence[Bill]) -> None:
 def _print_sizes(found: Sequence[Bill]) -> None:
     def times(own: Sequence[Bill]) -> list[str]:
         seconds = [sum(bill.seconds[part] for bill in own) for part in PARTS]
-        shown = (str(datetime.timedelta(seconds=round(each))) for each in (*seconds, sum(seconds)))
+        shown = map(duration, (*seconds, sum(seconds)))
         return [*shown, f"{sum(bill.chip_hours for bill in own):.3g}"]
 
     rows = [

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import pathlib
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from capo_jax.cli.options import CellNumbers, Config, DryRun, NewWorkdir, Overrides, StoredWorkdir
-from capo_jax.console import log
+from capo_jax.console import log, print_paragraphs
 from capo_jax.errors import CapoError
 
 if TYPE_CHECKING:
@@ -32,9 +31,7 @@ def run(config: Config, overrides: Overrides, workdir: NewWorkdir, replace: Repl
     found, cell = run_experiment(settings, workdir, pathlib.Path(config).stem, replace)
     if hosts.is_leader():
         _print_results(found, [cell])
-        place = f", as cell {cell.number}" if len(found.workdir.cells) > 1 else ""
         _report(found)
-        log.info("\nAll metrics are in %s%s", found.workdir.root / "results.csv", place)
 
 
 def sweep(
@@ -66,8 +63,9 @@ def sweep(
     worker.run(cells)
     if worker.finished:
         found = worker.publish(replace)
-        _print_results(found, worker.finished_in(found) if hosts.is_leader() else [])
-        if not numbers and hosts.is_leader():
+        if numbers and hosts.is_leader():
+            _print_results(found, worker.finished_in(found))
+        elif hosts.is_leader():
             _conclude(planned, found)
     # Of the workers that each take some cells, the last to end writes the report.
     if numbers and hosts.is_leader() and _has_ended(planned):
@@ -121,29 +119,23 @@ def report(
     predict: Annotated[str, Option(help="Sizes that the laws predict for, as in 1e9,12e9.")] = "",
 ) -> None:
     """Write the report again."""
+    from capo_jax.report.laws import predicted_sizes
     from capo_jax.sweeps import publishing
     from capo_jax.workdir.folder import Workdir
-    from capo_jax.workdir.results import Results
 
-    sizes, folder = _sizes(predict) if predict else (), Workdir.open(workdir)
-    # A copy of the top-level files alone is enough, and is left as it is.
-    has_cells = (folder.root / "cells").exists()
-    _report(publishing.publish(folder) if has_cells else Results.read(folder), select, sizes)
-
-
-def _sizes(text: str) -> tuple[float, ...]:
-    with contextlib.suppress(ValueError):
-        sizes = sorted(set(map(float, text.split(","))))
-        if all(1000 <= size <= 1e15 for size in sizes):
-            return tuple(sizes)
-    raise CapoError(f"--predict: {text!r} is not a list of parameter counts, such as 1e9,12e9.")
+    sizes, folder = predicted_sizes(predict.split(",") if predict else ()), Workdir.open(workdir)
+    _report(publishing.publish(folder), select, sizes)
 
 
 def _report(found: Results, selection: str = "", sizes: tuple[float, ...] = ()) -> None:
     from capo_jax.report.page import write_report
+    from capo_jax.report.table import print_ladder
 
-    path, sentences = write_report(found, selection, sizes)
-    print("", *sentences, f"The report is {path}", sep="\n\n")
+    path, sentences, datasets = write_report(found, selection, sizes)
+    for findings in datasets:
+        for ladder in findings.ladders:
+            print_ladder(findings, ladder)
+    print_paragraphs(*sentences, f"The report is {path}")
 
 
 def _print_dropped(planned: Workdir) -> None:

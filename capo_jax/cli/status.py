@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import sys
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +14,7 @@ from typer import Option
 
 from capo_jax import storage
 from capo_jax.cli.options import AsJson, StoredWorkdir
-from capo_jax.console import log, print_table
+from capo_jax.console import duration, log, plain, print_table
 from capo_jax.errors import CapoError
 from capo_jax.storage import Record
 
@@ -21,14 +23,26 @@ if TYPE_CHECKING:
     from capo_jax.workdir.folder import Workdir
 
 
-def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
-    """The state and disk use of each cell."""
+Watch = Annotated[bool, Option("--watch", help="Show the workers again and again, until every cell has ended.")]
+
+_ENDED = {"done", "failed", "damaged"}
+_FIGURES = {"loss": "{:.3f}".format, "dev_nll": "{:.3f}".format, "tokens_per_second": "{:,.0f}".format}
+
+
+def status(workdir: StoredWorkdir, as_json: AsJson = False, watch: Watch = False) -> None:
+    """The state of each cell, and what each worker is doing."""
     from rich.filesize import decimal
 
     from capo_jax.workdir import cleaning, versions
     from capo_jax.workdir.folder import Workdir
+    from capo_jax.workdir.workers import progress_of_workers
 
+    if watch and as_json:
+        raise CapoError("--watch is for people. For JSON, call `capo status --json` again.")
+    if watch and not _watch(workdir):
+        return
     stored = Workdir.open(workdir).refreshed()
+    workers = list(progress_of_workers(stored.root))
     usage, stale = cleaning.Usage(stored), versions.stale(stored.cells)
 
     def about(cell: Cell) -> Record:
@@ -36,6 +50,8 @@ def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
         found = {"cell": cell.number, "settings": cell.varied, "state": state, "reason": reason}
         if state == "done" and cell.number in stale:
             found |= {"reason": stale[cell.number], "stale": True}
+        if state == "running":
+            found["workers"] = [own for own in workers if cell.settings_id in own["cells"]]
         return found | {"id": cell.id, "bytes": usage.of_cell(cell.id)}
 
     cells = list(map(about, stored.cells))
@@ -53,6 +69,47 @@ def status(workdir: StoredWorkdir, as_json: AsJson = False) -> None:
         print_table(["id", "state", "disk", "settings", "reason"], rows, text_columns=5)
     spare = decimal(sum(waste.size for waste in usage.waste))
     print(f"\nDisk use: {decimal(usage.total)}, of which `capo clean` would free {spare}. Cells share steps.")
+    _print_workers(stored, [own["state"] for own in cells], workers)
+
+
+def _watch(workdir: str) -> bool:
+    """Returns whether every cell has ended. Otherwise the person has stopped it."""
+    from rich.console import Console
+
+    from capo_jax.workdir.folder import Workdir
+    from capo_jax.workdir.workers import progress_of_workers
+
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            stored = Workdir.open(workdir)
+            states = [cell.status().state for cell in stored.cells]
+            Console().clear()
+            if set(states) <= _ENDED:
+                return True
+            _print_workers(stored, states, list(progress_of_workers(stored.root)))
+            sys.stdout.flush()
+            time.sleep(2 if sys.stdout.isatty() else 8)
+    return False
+
+
+def _print_workers(workdir: Workdir, states: list[str], workers: list[Record]) -> None:
+    counts = ", ".join(f"{count} {state}" for state, count in collections.Counter(states).items())
+    print(f"\nCells: {counts}." + _time_left(workdir, states, workers))
+    for own in workers:
+        print(f"\nWorker {own['worker']}, {own['share']:.0%} through its cells: {plain(own.get('group', 'no group'))}")
+        if own.get("steps"):
+            formats = _FIGURES | {"seconds_left": duration}
+            row = [shown(own[name]) if own.get(name) is not None else "-" for name, shown in formats.items()]
+            print_table(["step", "loss", "dev NLL", "tokens/s", "left"], [[f"{own['step']}/{own['steps']}", *row]])
+
+
+def _time_left(workdir: Workdir, states: list[str], workers: list[Record]) -> str:
+    left = [own["sweep_seconds_left"] for own in workers]
+    if not left or None in left:
+        return ""
+    unfinished = (cell for cell, state in zip(workdir.cells, states, strict=True) if state not in _ENDED)
+    untaken = sum(all(cell.settings_id not in own["cells"] for own in workers) for cell in unfinished)
+    return f" About {duration(max(left))} left" + f", besides {untaken} that no worker has" * bool(untaken) + "."
 
 
 def _unlisted(workdir: Workdir) -> Iterator[Cell]:

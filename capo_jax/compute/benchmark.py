@@ -1,4 +1,4 @@
-"""The speed of each part of an experiment, on its real rows. docs/performance.md defines the figures."""
+"""The speed of each part of an experiment, on its real rows. docs/findings/performance.md defines the figures."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""From work to seconds. docs/performance.md gives the model, and how far it has been checked."""
+"""From work to seconds. docs/findings/performance.md gives the model, and how far it has been checked."""
 
 import contextlib
 from typing import NamedTuple, Self

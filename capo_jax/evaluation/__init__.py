@@ -1,1 +1,1 @@
-"""Metrics, attribution, judges, annotator analyses and statistics. docs/metrics.md defines them."""
+"""Metrics, attribution, judges, annotator analyses and statistics. docs/reference/metrics.md defines them."""

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from capo_jax.console import progress_bar
 from capo_jax.data import crowds
 from capo_jax.data.corpus import Item, annotators_of
 from capo_jax.data.tasks import Task
@@ -18,6 +17,7 @@ from capo_jax.evaluation.metrics import table as metrics
 from capo_jax.evaluation.metrics.answers import Answers, Case, ItemAnswer, Panel
 from capo_jax.evaluation.metrics.fitted import Fitted, Judge
 from capo_jax.evaluation.metrics.soft_labels import ItemLabels, LabelPrediction
+from capo_jax.progress import progress_bar
 from capo_jax.storage import Record
 
 LabelPredictions = dict[str, dict[str, LabelPrediction]]  # By item, then annotator. EVERYONE stands for each of them.

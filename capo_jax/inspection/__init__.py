@@ -1,1 +1,1 @@
-"""Three ways to see what an annotator's model has learnt. docs/inspect.md describes them."""
+"""Three ways to see what an annotator's model has learnt. docs/guides/inspect.md describes them."""

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from capo_jax.console import progress_bar
 from capo_jax.data import packing
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Annotation, Item
@@ -22,6 +21,7 @@ from capo_jax.models.adapters import Policy
 from capo_jax.models.axes import Tree
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import bucket
+from capo_jax.progress import progress_bar
 from capo_jax.training.inference import Runner
 from capo_jax.training.scoring import response_logprobs
 

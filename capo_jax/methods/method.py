@@ -1,4 +1,4 @@
-"""A method is a function from a cell's inputs to steps. It does no work itself. docs/extending.md has an example."""
+"""A method is a function from a cell's inputs to steps. It does no work itself. See docs/guides/extending.md."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence

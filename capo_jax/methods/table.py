@@ -1,4 +1,4 @@
-"""The table of methods. docs/method.md and docs/rivals.md describe them."""
+"""The table of methods. docs/reference/method.md and docs/reference/rivals.md describe them."""
 
 import dataclasses
 import importlib

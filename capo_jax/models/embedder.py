@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from capo_jax.console import progress_bar
 from capo_jax.models import axes
 from capo_jax.models.layers import true_float32
 from capo_jax.models.sources import ENCODERS, Source
 from capo_jax.models.transformer import TokenLayout, Transformer, check_bounds
 from capo_jax.models.weights import load_weights
+from capo_jax.progress import progress_bar
 
 Text = str | tuple[str, ...]  # Two are read together, with the tokenizer's separator between them.
 Key = TypeVar("Key")

@@ -20,7 +20,6 @@ from capo_jax.evaluation.statistics.intervals import Interval
 from capo_jax.methods.table import METHODS
 from capo_jax.report.ladders import AMOUNT_KEYS, Findings, Rung, shown_amount
 from capo_jax.settings.config import shown
-from capo_jax.storage import Record
 
 _MARKERS = "osD^vP*X"
 _STUDY = ("sft", "capo", "sft_continued", "sft_matched", "sft_extrapolated")
@@ -92,16 +91,17 @@ def _colours(findings: Findings, methods: Collection[str]) -> dict[str, str]:
     return {method: colour_of(findings, method) for method in METHODS if method in methods}
 
 
-def gains(findings: Findings) -> Figure:
-    (figure, panels), sizes = pages.panels(len(findings.compared), 3, (3.3, 2.3)), LogAxis.of_sizes(findings)
+def gains(findings: Findings, compared: Mapping[str, Sequence[tuple[str, str]]]) -> Figure:
+    """A panel for each metric, with each of its (method, control) pairs."""
+    (figure, panels), sizes = pages.panels(len(compared), 3, (3.3, 2.3)), LogAxis.of_sizes(findings)
     methods = list(dict.fromkeys(method for method, _ in findings.claims))
     dashes, styles = dict(zip(methods, itertools.cycle(("-", "--", ":", "-.")))), {}
-    for axes, metric in zip(panels, findings.compared, strict=True):
+    for axes, (metric, pairs) in zip(panels, compared.items(), strict=True):
         axes.axhline(0, color="black", linewidth=0.8)
         for ladder, marker in zip(findings.ladders, itertools.cycle(_MARKERS)):
-            for series, (method, baseline) in enumerate(findings.claims):
+            for series, (method, baseline) in enumerate(pairs):
                 if points := ladder.points(metric, method, baseline):
-                    x = sizes.dodged([rung.parameters for rung, _ in points], series, len(findings.claims))
+                    x = sizes.dodged([rung.parameters for rung, _ in points], series, len(pairs))
                     style = {"color": colour_of(findings, baseline), "linestyle": dashes[method]}
                     style |= {"marker": marker, "fillstyle": "full" if method == methods[0] else "none"}
                     _draw(axes, x, [point.interval() for _, point in points], **style)
@@ -211,26 +211,6 @@ def temperatures(findings: Findings) -> Figure:
             rung.interval("attribution", HUMAN).estimate, color="black", linestyle="--", linewidth=1, label=HUMAN
         )
         axes.set(title=rung.model, xlabel="held-out NLL, nats a token", ylabel="attribution")
-    pages.add_legend(figure)
-    return figure
-
-
-def curves(histories: Mapping[str, Mapping[str, Sequence[Sequence[Record]]]]) -> Figure:
-    """`histories` is by method, then cell, with one curve for each annotator."""
-    cells = list(dict.fromkeys(cell for own in histories.values() for cell in own))
-    colours = dict(zip(cells, itertools.cycle(pages.COLOURS)))
-    shown_panels = list(itertools.product(("loss", "dev_nll"), histories))
-    figure, panels = pages.panels(len(shown_panels), columns=max(2, len(histories)), size=(3.2, 2.2))
-    for axes, (metric, method) in zip(panels, shown_panels, strict=True):
-        for cell, own in histories[method].items():
-            for points in own:
-                steps, values = np.array([(p["step"], p[metric]) for p in points if metric in p]).reshape(-1, 2).T
-                window = np.ones(max(1, len(steps) // 30))
-                if len(steps):
-                    steps, values = (np.convolve(series, window / len(window), "valid") for series in (steps, values))
-                    marker = "." if len(steps) < 20 else None
-                    axes.plot(steps, values, color=colours[cell], linewidth=0.8, marker=marker, label=cell)
-        axes.set(title=f"{method}: {metric}", xlabel="step")
     pages.add_legend(figure)
     return figure
 

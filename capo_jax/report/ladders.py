@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
@@ -29,7 +30,7 @@ _QUESTION_KEYS = (
     *("data.annotators", "data.max_items", "data.folds", "eval.max_items"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
-    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight"),
+    *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight", "capo.max_cost"),
 )
 
 
@@ -285,6 +286,11 @@ class Findings:
         )
         searched = set(self.results.tuning.get("cell", ())) & {cell.number for cells in groups for cell in cells}
         return self.rung(chosen, bool(searched or tuned_keys([cells[0].settings for cells in groups])))
+
+
+def findings_of(results: Results, selection: str = "") -> list[Findings]:
+    parts = itertools.product(range(len(results.versions)), results.totals.dataset.unique())
+    return [own for version, name in parts if (own := Findings(results, name, selection, version)).groups]
 
 
 def shown_amount(examples: float, tokens: float) -> str:

@@ -1,14 +1,16 @@
 """The laws of each method's losses: their table, their predictions, their sentences and their figure."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from capo_jax import pages
 from capo_jax.console import compact
+from capo_jax.errors import CapoError
 from capo_jax.report import comparisons, figures
 from capo_jax.report.ladders import Findings, Ladder, Rung
 from capo_jax.scaling.laws import Estimate, Law, Point, why_no_law
@@ -36,6 +38,15 @@ class Series:
     @property
     def most_data(self) -> Ladder:
         return max(self.ladders, key=lambda ladder: ladder.examples)
+
+
+def predicted_sizes(asked: Iterable[str | float]) -> tuple[float, ...]:
+    asked = list(asked)
+    with contextlib.suppress(ValueError):
+        sizes = sorted(set(map(float, asked)))
+        if all(1000 <= size <= 1e15 for size in sizes):
+            return tuple(sizes)
+    raise CapoError(f"{','.join(map(str, asked))!r} is not a list of parameter counts to predict, such as 1e9,12e9.")
 
 
 def fit(findings: Findings) -> Iterator[Series]:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
 from etils import epath
@@ -16,20 +16,17 @@ from capo_jax.errors import CapoError, Damaged, unknown
 from capo_jax.evaluation import item_scores
 from capo_jax.evaluation.metrics.table import shown_in
 from capo_jax.methods.table import METHODS, headline_pairs
-from capo_jax.report import ablations, caveats, crowd, figures, gains, labels, laws, receipts, tuning, verdicts
-from capo_jax.report.ladders import Findings
+from capo_jax.report import ablations, caveats, crowd, details, figures, gains, labels, laws, receipts, tuning, verdicts
+from capo_jax.report.ladders import Findings, findings_of
 from capo_jax.report.selection import favours_caricature
 from capo_jax.report.writer import Writer
 from capo_jax.scaling.laws import LEAST
-from capo_jax.settings.config import shown
 from capo_jax.storage import Record
-from capo_jax.workdir.cells import Cell, read_scores
-from capo_jax.workdir.results import REPLICATE_KEYS, Results
+from capo_jax.workdir.cells import Cell
+from capo_jax.workdir.results import Results
 
 LAWS_FILE = "laws.csv"
 
-_ITEMS_SHOWN = 5
-_CELLS_SHOWN = 10
 _INTERVALS = (
     "Intervals are paired, at 95%. Where several seeds ran they cover seeds and held-out items, and otherwise items "
     "only. Those over people also cover the choice of annotators. The primary comparison stands alone. Any other is "
@@ -37,11 +34,14 @@ _INTERVALS = (
 )
 
 
-def write_report(results: Results, selection: str = "", sizes: Sequence[float] = ()) -> tuple[epath.Path, list[str]]:
-    """Returns the page's path and its opening sentences. Laws predict for `sizes`, in parameters.
+class Report(NamedTuple):
+    path: epath.Path
+    sentences: list[str]  # Those that it opens with.
+    datasets: list[Findings]
 
-    Figures of results need only the top-level files.
-    """
+
+def write_report(results: Results, selection: str = "", sizes: Sequence[float] = ()) -> Report:
+    """Laws predict for `sizes`, in parameters. Figures of results need only the top-level files."""
     workdir, finished = results.workdir, set(results.totals.cell)
     if not finished:
         raise CapoError(f"No cell of {workdir.root} has finished, so there is nothing to report.")
@@ -49,19 +49,11 @@ def write_report(results: Results, selection: str = "", sizes: Sequence[float] =
         raise unknown("metric to select by", selection, item_scores.metric_names(results.scores))
     if favours_caricature(selection):
         raise CapoError(f"{selection} would choose the worst caricature. Leave --select out, to choose by dev NLL.")
-    parts = itertools.product(range(len(results.versions)), results.totals.dataset.unique())
-    datasets = [own for version, name in parts if (own := Findings(results, name, selection, version)).groups]
-    sentences = [
-        verdict(findings, ladder)
-        for findings in datasets
-        for ladder in findings.ladders
-        for verdict, methods in ((verdicts.verdict, findings.answering), (labels.verdict, labels.methods_of(findings)))
-        if any(method in methods for rung in ladder.rungs for method in rung.totals.method.unique())
-    ]
+    datasets = findings_of(results, selection)
     fitted = [series for findings in datasets for series in laws.fit(findings)]
     if sizes and not fitted:
         raise CapoError(f"--predict needs a law, and no ladder of {workdir.root} has a loss at {LEAST} sizes.")
-    sentences = [*dict.fromkeys(sentences), *(text for series in fitted for text in laws.sentences(series, sizes))]
+    sentences = [*_verdicts(datasets, True), *(text for series in fitted for text in laws.sentences(series, sizes))]
 
     page = pages.Page(f"Scaling report: {workdir.name}")
     writer = Writer(page, workdir.root / "report")
@@ -69,21 +61,17 @@ def write_report(results: Results, selection: str = "", sizes: Sequence[float] =
         page.text(sentence, "lead")
     if missing := [str(cell.number) for cell in workdir.cells if cell.number not in finished]:
         page.text(f"Missing: cell {', '.join(missing)} of {len(workdir.cells)}. The last table says why.", "warning")
-    for findings in datasets:
-        name = f"{findings.name}: " if len(datasets) > 1 else ""
-        for warning in caveats.warnings(findings):
-            page.text(name + warning, "warning")
-        page.text(name + " ".join(caveats.notes(findings)))
-    page.text(_INTERVALS)
+    writers = [dataclasses.replace(writer, suffix=_suffix(findings)) for findings in datasets]
     with pages.plotting():
-        for findings in datasets:
-            is_alone = not findings.version and results.totals.dataset.nunique() == 1
-            suffix = "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
+        for own, findings in zip(writers, datasets, strict=True):
+            _answer(own, findings)
+        _in_full(page, datasets, sentences)
+        for own, findings in zip(writers, datasets, strict=True):
             own_laws = functools.partial(_laws, fitted=[x for x in fitted if x.findings is findings], sizes=sizes)
             of_answers = (_gains, own_laws, _costs, _crowd, _levels, _ablations) if findings.answering else ()
-            for section in (*of_answers, _labels, _tuning, _choices, _receipts, _curves, _generations):
+            for section in (*of_answers, _labels, _tuning, _choices, _receipts, details.curves, details.generations):
                 try:
-                    section(dataclasses.replace(writer, suffix=suffix), findings)
+                    section(own, findings)
                 except Damaged as error:  # Only curves and generations read more than the tables.
                     log.warning("%s The report goes without it.", error)
                     page.text(f"A section is left out. {error}", "warning")
@@ -93,7 +81,47 @@ def write_report(results: Results, selection: str = "", sizes: Sequence[float] =
         storage.write_sheet(workdir.root / LAWS_FILE, list(rows[0]), rows)
     else:
         storage.remove(workdir.root / LAWS_FILE)
-    return writer.finish(), sentences
+    return Report(writer.finish(), sentences, datasets)
+
+
+def _suffix(findings: Findings) -> str:
+    is_alone = not findings.version and findings.results.totals.dataset.nunique() == 1
+    return "" if is_alone else "-" + re.sub(r"\W+", "_", findings.name)
+
+
+def _verdicts(datasets: Sequence[Findings], is_brief: bool) -> list[str]:
+    found = []
+    for findings, ladder in ((own, each) for own in datasets for each in own.ladders):
+        ran = {method for rung in ladder.rungs for method in rung.totals.method.unique()}
+        if ran.intersection(findings.answering):
+            found.append(verdicts.verdict(findings, ladder, is_brief))
+        if ran.intersection(labels.methods_of(findings)):
+            found.append(labels.verdict(findings, ladder))
+    return list(dict.fromkeys(found))
+
+
+def _answer(writer: Writer, findings: Findings) -> None:
+    """The figure of what the verdict leads with."""
+    ran = [pair for pair in findings.claims if any(pair in gains.ran(findings, own) for own in findings.ladders)]
+    compared: dict[str, list[tuple[str, str]]] = {}
+    for method in dict(ran):
+        for metric, control in verdicts.leading(findings, [pair for pair in ran if pair[0] == method]).items():
+            compared.setdefault(metric, []).append((method, control))
+    if compared:
+        caption = f"{findings.name} ({findings.split}): each method minus its control, with 95% intervals."
+        writer.figure("answer", figures.gains(findings, compared), caption)
+
+
+def _in_full(page: pages.Page, datasets: Sequence[Findings], said: Sequence[str]) -> None:
+    page.heading("The verdict in full, and its limits")
+    for sentence in (own for own in _verdicts(datasets, False) if own not in said):
+        page.text(sentence)
+    for findings in datasets:
+        name = f"{findings.name}: " if len(datasets) > 1 else ""
+        for warning in caveats.warnings(findings):
+            page.text(name + warning, "warning")
+        page.text(name + " ".join(caveats.notes(findings)))
+    page.text(_INTERVALS)
 
 
 def _gains(writer: Writer, findings: Findings) -> None:
@@ -102,7 +130,7 @@ def _gains(writer: Writer, findings: Findings) -> None:
         controls = dict.fromkeys(name for _, name in findings.claims)
         about = (f"{name} is {METHODS[name].title}." for name in controls if METHODS[name].title)
         caption = f"CAPO minus each control, on {findings.split}. {' '.join(about)}"
-        writer.figure("gains", figures.gains(findings), caption)
+        writer.figure("gains", figures.gains(findings, dict.fromkeys(findings.compared, findings.claims)), caption)
         shown_columns = ["ladder", "model", "comparison", "metric", "estimate", "low", "high"]
         shown_columns += ["low_people", "high_people", "detectable", "items", "seeds"]
         beside = (" - ".join(findings.claims[0]), findings.main_metric)
@@ -200,7 +228,7 @@ def _labels(writer: Writer, findings: Findings) -> None:
 
 
 def _receipts(writer: Writer, findings: Findings) -> None:
-    cells = {cells[0].number: cells[0] for cells in findings.shown[:_CELLS_SHOWN]}
+    cells = {cells[0].number: cells[0] for cells in findings.shown[: details.CELLS_SHOWN]}
     for number, receipt in enumerate(each for each in findings.results.receipts if each["cell"] in cells):
         cell = cells[receipt["cell"]]
         if number == 0:
@@ -237,54 +265,6 @@ def _ablations(writer: Writer, findings: Findings) -> None:
     for key, rungs in lines:
         writer.figure(f"ablation-{key}", figures.ablation(findings, key, rungs), f"Each {key}, on {findings.split}.")
     writer.table("ablations", rows, "One setting minus another, corrected for their number")
-
-
-def _records(findings: Findings) -> list[tuple[str, Record]]:
-    """The title and record of one cell of each setting, where the work directory still has its steps."""
-    found = []
-    for cell in (cells[0] for cells in findings.shown):
-        record = cell.record()
-        if record and cell.has_scores(record):
-            title = " ".join(f"{key}={shown(value)}" for key, value in cell.varied.items() if key not in REPLICATE_KEYS)
-            found.append((title.replace("model.name=", "") or cell.settings["model.name"], record))
-    return found[:_CELLS_SHOWN]
-
-
-def _curves(writer: Writer, findings: Findings) -> None:
-    root = findings.results.workdir.root
-    histories: dict[str, dict[str, list[list[Record]]]] = {}
-    for title, record in _records(findings):
-        trained = [[model["curve"] for model in own.values()][: crowds.CROWD] for own in record["models"].values()]
-        for paths in (*trained, *(rival["curves"] for rival in record.get("rivals", {}).values())):
-            stage = paths[0].split("/")[1].rpartition("-")[0]  # Methods may share a model.
-            histories.setdefault(stage, {})[title] = [storage.read_records(root / path) for path in paths]
-    if histories:
-        writer.page.heading(f"{findings.name}: training")
-        lines = f"A smoothed line for each of up to {crowds.CROWD} annotators or members"
-        caption = f"{lines}, for the first seed of up to {_CELLS_SHOWN} settings."
-        writer.figure("curves", figures.curves(histories), caption)
-
-
-def _generations(writer: Writer, findings: Findings) -> None:
-    for number, (title, record) in enumerate(_records(findings) if "parse_rate" in findings.metrics else []):
-        if number == 0:
-            writer.page.heading(f"{findings.name}: generations")
-            writer.page.text(
-                f"The first {_ITEMS_SHOWN} items. A model's answer is its greedy label and its first sample."
-            )
-        stored = read_scores(findings.results.workdir.root, record)["generations"]
-        own = [row for row in stored if row["split"] == findings.split]
-        items = list(dict.fromkeys(row["item"] for row in own))[:_ITEMS_SHOWN]
-        rows: dict[tuple[int, str], Record] = {}
-        for row in (row for row in own if row["item"] in items):
-            start = {
-                "item": row["inputs"],
-                "annotator": row["annotator"],
-                "human": f"[{row['human_label']}] {row['human_explanation']}",
-            }
-            answer = f"[{row['label'] or 'unparsable'}] {row['explanation']}"
-            rows.setdefault((items.index(row["item"]), row["annotator"]), start)[row["method"]] = answer
-        writer.table(f"generations-{number}", (rows[place] for place in sorted(rows)), title)
 
 
 def _cell_row(results: Results, cell: Cell, has_results: bool) -> Record:

@@ -9,7 +9,7 @@ from capo_jax.evaluation.item_scores import HUMAN
 from capo_jax.evaluation.statistics import fits, intervals
 from capo_jax.evaluation.statistics.intervals import Interval
 from capo_jax.methods.table import METHODS
-from capo_jax.report import caveats, gains
+from capo_jax.report import caveats, comparisons, gains
 from capo_jax.report.ladders import Findings, Ladder
 
 ONE_SEED = "This is one seed, so the intervals cover items only"
@@ -22,7 +22,8 @@ _MATTERS_OTHERWISE = 0.03
 
 
 def shown_interval(interval: Interval) -> str:
-    return f"{interval.estimate:+.3f} [{interval.low:+.3f}, {interval.high:+.3f}]"
+    bounds = "" if np.isnan(interval.low) else f" [{interval.low:+.3f}, {interval.high:+.3f}]"
+    return f"{interval.estimate:+.3f}{bounds}"
 
 
 def is_underpowered(metric: str, detectable: float) -> bool:
@@ -41,27 +42,32 @@ def none_yet(findings: Findings, ladder: Ladder) -> str:
     )
 
 
-def verdict(findings: Findings, ladder: Ladder) -> str:
+def verdict(findings: Findings, ladder: Ladder, is_brief: bool = False) -> str:
+    """A brief one leaves out the checks and the trends, but nothing that qualifies its claims."""
     place = f"On {findings.name} ({findings.split}), with {ladder.name}"
     if not (ran := gains.ran(findings, ladder)):
         return f"{place}, the data make no claim: no size has both a method such as capo and one of its controls."
     if findings.split != "test":
         return none_yet(findings, ladder)
     methods = dict.fromkeys(method for method, _ in ran)
-    said = [_of_method(findings, ladder, [pair for pair in ran if pair[0] == method]) for method in methods]
+    said = [_of_method(findings, ladder, [pair for pair in ran if pair[0] == method], is_brief) for method in methods]
     return f"{place}, " + " By the same rules, ".join(said)
 
 
-def _of_method(findings: Findings, ladder: Ladder, pairs: Sequence[tuple[str, str]]) -> str:
-    """`pairs` has one method with each of its controls, the fairest first."""
-    (method, fairest), main = pairs[0], findings.main_metric
-    rows, unmatched = _signed(findings, ladder, method), [own for _, own in pairs if not METHODS[own].matches]
-    leading = {"nll": unmatched[0]} if unmatched else {}
-    leading.setdefault(main, fairest)
+def leading(findings: Findings, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """By metric, the control that a verdict leads with. `pairs` has one method with its controls, the fairest first."""
+    found = {"nll": first[1]} if (first := comparisons.primary(pairs)) else {}
+    if pairs:
+        found.setdefault(findings.main_metric, pairs[0][1])
+    return found
 
+
+def _of_method(findings: Findings, ladder: Ladder, pairs: Sequence[tuple[str, str]], is_brief: bool) -> str:
+    (method, fairest), main, controls = pairs[0], findings.main_metric, leading(findings, pairs)
+    rows, unmatched = _signed(findings, ladder, method), [own for _, own in pairs if not METHODS[own].matches]
     judged = [
         _judged(rows[(rows.metric == metric) & (rows.control == control)], metric, method, control)
-        for metric, control in leading.items()
+        for metric, control in controls.items()
     ]
     sentences = judged[:1]
     for rival in (name for name in unmatched[1:] if name != "sft"):  # The first has gone on from SFT.
@@ -69,10 +75,10 @@ def _of_method(findings: Findings, ladder: Ladder, pairs: Sequence[tuple[str, st
             sentences.append(_compared(own, rival, "nll"))
     sentences += [f"By the paper's own measure, {each}" for each in judged[1:]]
     sentences += _faults(ladder, pairs)
-    sentences += _others(rows[rows.counts], main, fairest)
+    sentences += () if is_brief else _others(rows[rows.counts], main, fairest)
     if main == "attribution" and any(point.interval().low > 0 for _, point in ladder.points(main, method, HUMAN)):
         sentences.append("Attribution above the human's own, as here, is exaggeration and not better imitation.")
-    return " ".join([*sentences, *_trends(ladder, method, leading)])
+    return " ".join([*sentences, *_trends(ladder, method, controls, is_brief)])
 
 
 def _signed(findings: Findings, ladder: Ladder, method: str) -> pd.DataFrame:
@@ -191,7 +197,7 @@ def _listed(parts: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
-def _trends(ladder: Ladder, method: str, controls: dict[str, str]) -> Iterator[str]:
+def _trends(ladder: Ladder, method: str, controls: dict[str, str], is_brief: bool) -> Iterator[str]:
     """`controls` is by metric."""
     sound = {
         metric: [each for each in ladder.points(metric, method, control) if not each[0].faults.of(method, control)]
@@ -212,7 +218,7 @@ def _trends(ladder: Ladder, method: str, controls: dict[str, str]) -> Iterator[s
                 "A lower temperature also trades NLL for attribution, and no control ran at equal cost, so this shows "
                 f"{claims}. Add {METHODS[method].controls[0]} to the methods."
             )
-        elif trend and any(point.seeds > 1 for point in points):
+        elif trend and not is_brief and any(point.seeds > 1 for point in points):
             kind, interval = trend[0], trend[1].interval()
             up, down = ("rises", "falls") if metric == "nll" else ("grows", "shrinks")  # A gain in NLL is below 0.
             change = up if interval.low > 0 else down if interval.high < 0 else "shows no detectable change"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from etils import epath
 from matplotlib.figure import Figure
@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from capo_jax import pages, storage
 from capo_jax.storage import Record
 
-_ROWS_SHOWN = 400
+_ROWS_SHOWN, _ROWS_FILTERED = 400, 5000
 # The files that a report writes. Any other in its folders is the user's.
 _OWN_FILE = re.compile(
-    r"(gains|trade_off|temperatures|fits|choices|labels|label_differences|receipt|sides|metrics|annotators|parameters"
-    r"|flops|ablations?|curves|generations|cuts|cells|crowd|laws|predictions|tuning)(-.+)?\.(png|pdf|csv|tex)"
+    r"(answer|gains|trade_off|temperatures|fits|choices|labels|label_differences|receipt|sides|metrics|annotators"
+    r"|parameters|flops|ablations?|curves|generations|cuts|cells|crowd|laws|predictions|tuning)(-.+)?\.(png|pdf|csv|tex)"
 )
 
 
@@ -27,22 +27,21 @@ class Writer:
     suffix: str = ""
     written: set[epath.Path] = dataclasses.field(default_factory=set)
 
-    def figure(self, name: str, figure: Figure, caption: str) -> None:
+    def figure(self, name: str, figure: Figure, caption: str, folded: bool = False) -> None:
         png, pdf = pages.render_as(figure, ["png", "pdf"])
         storage.write_bytes(self._path("figures", name, "png"), png)
         storage.write_bytes(self._path("figures", name, "pdf"), pdf)
-        self.page.figure(png, caption)
+        self.page.figure(png, caption, folded)
 
-    def table(self, name: str, records: Iterable[Record], folded: str = "") -> None:
+    def table(self, name: str, records: Iterable[Record], folded: str = "", filters: Sequence[str] = ()) -> None:
         if rows := list(records):
             header, cells = list(rows[0]), [list(row.values()) for row in rows]
             storage.write_sheet(sheet := self._path("tables", name, "csv"), header, rows)
             storage.write_text(self._path("tables", name, "tex"), pages.latex_table(header, cells))
-            self.page.table(header, cells[:_ROWS_SHOWN], folded)
-            if len(rows) > _ROWS_SHOWN:
-                self.page.text(
-                    f"Those are the first {_ROWS_SHOWN} of {len(rows):,} rows. All are in tables/{sheet.name}."
-                )
+            most = _ROWS_FILTERED if filters else _ROWS_SHOWN
+            self.page.table(header, cells[:most], folded, filters)
+            if len(rows) > most:
+                self.page.text(f"Those are the first {most} of {len(rows):,} rows. All are in tables/{sheet.name}.")
 
     def finish(self) -> epath.Path:
         """Writes the page, and deletes what only an earlier report had."""

@@ -1,1 +1,1 @@
-"""CAPO's rivals: label-level models of disagreement, and their explainers. docs/rivals.md describes them."""
+"""CAPO's rivals: label-level models of disagreement, and their explainers. docs/reference/rivals.md describes them."""

@@ -1,4 +1,4 @@
-"""The rivals' entries of the table of methods. docs/rivals.md describes them."""
+"""The rivals' entries of the table of methods. docs/reference/rivals.md describes them."""
 
 import functools
 from collections.abc import Iterator

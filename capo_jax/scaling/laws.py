@@ -1,6 +1,6 @@
 """The law `value = limit + amplitude * parameters ** -size_exponent * examples ** -data_exponent`.
 
-Its form is that of Zhang et al., arXiv 2402.17193. docs/report.md describes the fit and its intervals.
+Its form is that of Zhang et al., arXiv 2402.17193. docs/reference/report.md describes the fit and its intervals.
 
 Shapes: P points, K terms, D bootstrap draws of the items.
 """

@@ -1,4 +1,4 @@
-"""Functions, methods and config keys from outside the package. docs/extending.md describes them."""
+"""Functions, methods and config keys from outside the package. docs/guides/extending.md describes them."""
 
 import dataclasses
 import inspect

@@ -63,8 +63,12 @@ def tunable() -> dict[str, float]:
     return _TUNABLE | {key: 10**0.5 for key, own in ADDED.items() if type(own.default) is float}
 
 
+def choices_of_keys() -> dict[str, Collection[str]]:
+    return _CHOICES | registry.choices() | {"tune.keys": tunable()}
+
+
 def validate(config: ConfigDict, methods: Collection[str]) -> None:
-    choices = _CHOICES | registry.choices() | {"methods": methods, "tune.keys": tunable()}
+    choices = choices_of_keys() | {"methods": methods}
     for key, value in flatten(config).items():
         if key in ADDED:
             _check_added(key, value, ADDED[key])

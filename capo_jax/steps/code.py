@@ -27,7 +27,7 @@ _SOURCES = {module: path.read_bytes() for module, path in _PATHS.items()}
 
 # These say how a result is reached and kept, and never what it is.
 _PLUMBING = (
-    *("console", "errors", "storage", "steps", "models.hub"),
+    *("console", "errors", "progress", "storage", "steps", "models.hub"),
     *("training.checkpoints", "training.hosts", "training.placement", "training.tracking", "training.watchdog"),
     "training.attention_check",
 )

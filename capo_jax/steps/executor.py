@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 import jax
 
-from capo_jax import storage
-from capo_jax.console import log, without_bars
+from capo_jax import progress, storage
+from capo_jax.console import log
 from capo_jax.errors import CapoError, Preempted, RunError
 from capo_jax.steps.leases import Lease, LeaseLost
 from capo_jax.steps.step import Step, title_of
@@ -99,7 +99,8 @@ class Executor:
         known, context = len(self.done), Context(self.store, execution)
         if attempts := self._claim(steps, self._halved.get(steps[0].name) or steps[0].group_size(context)):
             try:
-                self._run(attempts, context)
+                with progress.showing(progress.Task(title_of([attempt.step for attempt in attempts]))):
+                    self._run(attempts, context)
             finally:
                 for lease in filter(None, (attempt.lease for attempt in attempts)):
                     lease.release()
@@ -176,7 +177,7 @@ class _Aside:
     def __init__(self, executor: Executor, steps: Graph) -> None:
         self.executor, self.is_wanted = executor, threading.Event()
         self.is_wanted.set()
-        pool = concurrent.futures.ThreadPoolExecutor(1, initializer=without_bars)
+        pool = concurrent.futures.ThreadPoolExecutor(1, initializer=progress.without_bars)
         self.ended = pool.submit(self._run, steps)
         pool.shutdown(wait=False)
 

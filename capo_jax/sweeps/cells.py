@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from etils import epath
 
 from capo_jax import storage
-from capo_jax.console import listed, log
+from capo_jax.console import listed, log, warn_once
 from capo_jax.data import crowds
 from capo_jax.methods.experiment import Experiment
 from capo_jax.methods.tuning.search import Search
@@ -108,7 +108,7 @@ class OpenCell:
             record, scores = make_record(self.experiment, store)
         record["fingerprints"] = self.fingerprints
         for warning in (text for text in record["receipt"]["warnings"] if text not in self.experiment.style_notes):
-            log.warning("%s", warning)
+            warn_once(warning)
         if self.cell.settings["wandb.mode"] != "disabled" and hosts.is_leader():
             for step in (step for step in self.experiment.steps if "checkpoint" in store[step].record):
                 self.track(step, storage.read_records(store[step].path(CURVE_FILE)))

@@ -18,6 +18,9 @@ COMPARISONS = "comparisons.csv"
 
 
 def publish(workdir: Workdir) -> Results:
+    """A copy of the top-level files alone is left as it is."""
+    if not (workdir.root / "cells").exists():
+        return Results.read(workdir)
     with locked(workdir.root) as lock:
         return _write(lock, views.view(Workdir.open(workdir.root)))
 

@@ -8,6 +8,7 @@ import pandas as pd
 from etils import epath
 from ml_collections import ConfigDict
 
+from capo_jax.console import log, show_logs
 from capo_jax.errors import CapoError
 from capo_jax.methods.experiment import validate
 from capo_jax.methods.inputs import Library
@@ -35,13 +36,16 @@ def plan_sweep(file: ConfigFile, overrides: Mapping[str, Any], path: epath.PathL
 
 def run(config: ConfigDict, workdir: epath.PathLike, replace: bool = False) -> pd.DataFrame:
     """Trains and evaluates what is unfinished. Returns the table that it writes to `workdir`/results.csv."""
-    return run_experiment(config, workdir, "run", replace)[0].totals
+    _show_progress()
+    found, _ = run_experiment(config, workdir, "run", replace)
+    return found.with_settings(found.totals)
 
 
 def sweep(
     config: ConfigDict, cells: Iterable[Mapping[str, Any]], workdir: epath.PathLike, replace: bool = False
 ) -> pd.DataFrame:
     """Runs what is unfinished of `cells`, each of which changes some keys of `config`. Returns results.csv."""
+    _show_progress()
     planned = plan_sweep(ConfigFile("sweep", flatten(config), list(map(flatten, cells))), {}, workdir)
     if not planned.cells:
         raise CapoError("The sweep has no cells.")
@@ -51,7 +55,13 @@ def sweep(
     if hosts.is_leader():
         summaries.log_sweep(planned, found)
     worker.raise_if_failed()
-    return found.totals
+    return found.with_settings(found.totals)
+
+
+def _show_progress() -> None:
+    """Unless the caller has set up logging, which then decides."""
+    if not log.hasHandlers():
+        show_logs()
 
 
 def run_experiment(

@@ -10,8 +10,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from capo_jax import storage
-from capo_jax.console import log
+from capo_jax import progress, storage
+from capo_jax.console import duration, log
 from capo_jax.errors import CapoError, Damaged, Hopeless, Preempted, RunError
 from capo_jax.methods.experiment import Experiment, by_model, graph_of
 from capo_jax.methods.inputs import Inputs, Library
@@ -24,6 +24,7 @@ from capo_jax.steps.step import Step
 from capo_jax.steps.store import Store
 from capo_jax.storage import Record
 from capo_jax.sweeps.cells import OpenCell
+from capo_jax.sweeps.meter import Meter
 from capo_jax.sweeps.publishing import publish_cells
 from capo_jax.sweeps.record import fingerprints_of
 from capo_jax.sweeps.searches import Searches
@@ -65,9 +66,11 @@ class Worker:
     def run(self, cells: Sequence[Cell]) -> None:
         """Steps that other workers have are waited for, or taken over."""
         hosts.on_leader(lambda: bool(Workdir.open_or_new(self.planned.root)))  # Refuses a damaged list once.
-        waiting = by_model(cells)
-        with hosts.deferring_sigterm(), self._leaving():
+        waiting, meter, start = by_model(cells), Meter(cells), time.monotonic()
+        with hosts.deferring_sigterm(), self._leaving(), progress.showing(meter.task, meter.write):
             while waiting or self._open:
+                meter.folder = self._presence.folder if self._presence else None
+                meter.update(self._open, [*self.finished, *(cell for cell, _ in self.failed)], self._executor.done)
                 if self._close_ended() or self._executor.advance(self._graph(), has_more=bool(waiting)):
                     self._publish_if_due(has_more=bool(waiting or self._open))
                 elif waiting:
@@ -78,6 +81,8 @@ class Worker:
                     self._say("Waiting for other workers, which have all the steps that are ready")
                     hosts.stop_if_asked()
                     time.sleep(_POLL_SECONDS)
+        if self.finished:
+            log.info("%d of %d cell(s) done, in %s", len(self.finished), len(cells), duration(time.monotonic() - start))
 
     def publish(self, replace: bool = False) -> Results:
         """Raises, and changes no result, if every cell failed."""

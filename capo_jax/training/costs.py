@@ -1,4 +1,4 @@
-"""The count of tokens and FLOPs. docs/performance.md defines it."""
+"""The count of tokens and FLOPs. docs/findings/performance.md defines it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from capo_jax.console import progress_bar
 from capo_jax.data import packing
 from capo_jax.data.packing import Ids, ResponseGroup, Rows
 from capo_jax.models import axes
@@ -20,6 +19,7 @@ from capo_jax.models.adapters import Policy, cue, stack
 from capo_jax.models.axes import Tree, constrain
 from capo_jax.models.layers import true_float32
 from capo_jax.models.transformer import bucket, check_bounds
+from capo_jax.progress import progress_bar
 from capo_jax.training import generation, meshes, placement, scoring
 from capo_jax.training.generation import Continuation, Decoder, DecodeRequest
 

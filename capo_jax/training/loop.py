@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -12,12 +13,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from capo_jax.console import progress_bar
 from capo_jax.data import pipeline
 from capo_jax.data.packing import AnyRows
 from capo_jax.errors import Diverged, Hopeless, Preempted, RunError
 from capo_jax.models import adapters, axes
 from capo_jax.models.axes import Tree
+from capo_jax.progress import progress_bar
 from capo_jax.training import hosts, meshes
 from capo_jax.training.checkpoints import Checkpoints, Held
 from capo_jax.training.optimizers import Rule
@@ -201,6 +202,7 @@ class Trainer:
                 recorder.ended[index] = _diverged(run, step, "dev NLL")
                 return
             run.curve.add({"step": step, "dev_nll": nll})
+            recorder.dev_nlls[index] = nll
             if not is_last and run.is_hopeless(step / run.stream.steps, run.measured[run.best_step or step]):
                 recorder.ended[index] = Hopeless(f"{run.name} was far behind at step {step}, and was stopped.")
             elif run.patience and step - (run.best_step or 0) >= run.patience:
@@ -235,9 +237,10 @@ class Trainer:
 class _Recorder:
     """Reads each step's metrics one step late, so that the device never waits for the host."""
 
-    def __init__(self, runs: Sequence[AdapterRun], starts: Sequence[int], advance: Callable[[], None]) -> None:
+    def __init__(self, runs: Sequence[AdapterRun], starts: Sequence[int], advance: Callable[..., None]) -> None:
         self.runs, self._advance = runs, advance
         self.ended: dict[int, RunError | None] = {}  # The runs that have ended early, each with its error if any.
+        self.dev_nlls: dict[int, float] = {}  # The latest of each.
         self._steps = list(starts)
         self._pending: Metrics | None = None
         self.restart_clock()
@@ -255,15 +258,17 @@ class _Recorder:
         metrics, self._pending = jax.device_get(self._pending), None
         speed = float(metrics["tokens"].sum() / (time.perf_counter() - self._clock))
         self.restart_clock()
-        self._steps = [step + 1 for step in self._steps]
+        self._steps, losses = [step + 1 for step in self._steps], []
         for index, (run, step) in enumerate(zip(self.runs, self._steps, strict=True)):
             if step <= run.stream.steps and index not in self.ended:
                 point = {name: values[index].item() for name, values in metrics.items()}
                 if math.isfinite(point["loss"] + point["grad_norm"]):
                     run.curve.add({"step": step, **point, "tokens_per_second": speed})
+                    losses.append(point["loss"])
                 else:
                     self.ended[index] = _diverged(run, step, "loss or its gradient")
-        self._advance()
+        figures = {"loss": losses, "dev_nll": list(self.dev_nlls.values()), "tokens_per_second": [speed]}
+        self._advance(**{name: statistics.fmean(values) for name, values in figures.items() if values})
 
 
 def _diverged(run: AdapterRun, step: int, what: str) -> Diverged:

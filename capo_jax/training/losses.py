@@ -1,4 +1,4 @@
-"""The preference losses: one number for each target, from it and its contrasts. docs/method.md gives the formulas.
+"""The preference losses: one number for each target, from it and its contrasts. See docs/reference/method.md.
 
 Shapes: B rows, R response slots, C contrasts, T tokens of a response.
 """

@@ -1,4 +1,4 @@
-"""The loss of each target. docs/method.md gives the formulas.
+"""The loss of each target. docs/reference/method.md gives the formulas.
 
 Shapes: B rows, R response slots, C contrasts, L labels.
 """

@@ -1,6 +1,7 @@
 """`open_run`: a work directory's results and trained models, for a script or a notebook."""
 
 import functools
+import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +9,15 @@ import pandas as pd
 from etils import epath
 
 from capo_jax.data import given
+from capo_jax.report import laws, page
 from capo_jax.report.comparisons import compare
-from capo_jax.use import adapting, requests
+from capo_jax.report.ladders import findings_of
+from capo_jax.storage import Record
+from capo_jax.sweeps import publishing
+from capo_jax.use import adapting, exporting, requests
 from capo_jax.use.trained import TrainedCell
+from capo_jax.workdir import details
+from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
 
@@ -24,14 +31,52 @@ class Run:
 
     @functools.cached_property
     def results(self) -> pd.DataFrame:
-        """results.csv."""
-        totals = self._tables.totals
-        return totals[totals.cell == self._index].reset_index(drop=True) if self._cells else totals
+        """results.csv, with a column for each setting that the sweep varies."""
+        return self._own(self._tables.totals)
 
     @functools.cached_property
     def comparisons(self) -> pd.DataFrame:
         """comparisons.csv. A cell's are its own, and not pooled over seeds."""
         return compare(self._tables, [self._cells] if self._cells else None)
+
+    @functools.cached_property
+    def settings(self) -> pd.DataFrame:
+        """A row for each cell, and a column for each config key. `tuning` has the values that a search chose."""
+        return pd.DataFrame({"cell": cell.number, **cell.settings} for cell in self._chosen)
+
+    @functools.cached_property
+    def tuning(self) -> pd.DataFrame:
+        """tuning.csv: a row for each key of each trial."""
+        return self._own(self._tables.tuning)
+
+    @functools.cached_property
+    def laws(self) -> pd.DataFrame:
+        """laws.csv, which is of the whole folder: a row for each method and loss."""
+        fitted = (series for findings in findings_of(self._tables) for series in laws.fit(findings))
+        return pd.DataFrame(row for series in fitted for row in laws.law_rows(series))
+
+    @functools.cached_property
+    def curves(self) -> pd.DataFrame:
+        """A row for each training step of each method and annotator. `dev_nll` is NaN where it was not measured."""
+        return self._frame(row for cell in self._chosen for row in details.curves(cell))
+
+    @functools.cached_property
+    def generations(self) -> pd.DataFrame:
+        """A row for each generated text, beside the annotator's own answer. Sample 0 is the greedy text."""
+        return self._frame(row for cell in self._chosen for row in details.generations(cell))
+
+    def report(self, predict: Iterable[float] = (), select: str = "") -> str:
+        """As `capo report`, of the whole folder. Returns its opening sentences, and its path."""
+        path, sentences, _ = page.write_report(publishing.publish(self._workdir), select, laws.predicted_sizes(predict))
+        return "\n\n".join([*sentences, f"The report is {path}"])
+
+    def export(
+        self, annotator: str, out: str | pathlib.Path, method: str = "capo", merge: bool = False
+    ) -> pathlib.Path:
+        """As `capo export`: a PEFT adapter, or with `merge` a whole model. Returns the folder."""
+        folder = pathlib.Path(out).expanduser().absolute()
+        exporting.export_model(self._trained, annotator, method, folder, merge)
+        return folder
 
     def generate(
         self,
@@ -72,6 +117,17 @@ class Run:
         group = requests.response_group(trained.backbone, tokenizer, ids + runner.cue * bool(ids), responses, "score")
         return runner.score([group])[0]
 
+    def _own(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return self._tables.with_settings(rows[rows.cell.isin([c.number for c in self._chosen])]).reset_index(drop=True)
+
+    def _frame(self, rows: Iterable[Record]) -> pd.DataFrame:
+        found = list(rows)
+        return self._own(pd.DataFrame(found, columns=None if found else ["cell", "method", "annotator"]))
+
+    @property
+    def _chosen(self) -> Sequence[Cell]:
+        return self._cells or self._workdir.cells
+
     @functools.cached_property
     def _tables(self) -> Results:
         return Results.read(self._workdir)
@@ -82,4 +138,5 @@ class Run:
 
 
 def open_run(workdir: epath.PathLike, cell: int | None = None, allow_stale: bool = False) -> Run:
+    """A finished run or sweep, or one cell of it. A sweep's models need `cell`."""
     return Run(workdir, cell, allow_stale)

@@ -80,6 +80,13 @@ class Results:
         """By cell, why it no longer shows what its settings would give."""
         return versions.stale(self.workdir.cells)
 
+    def with_settings(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """With a column for each setting that differs among the cells."""
+        cells = self.workdir.cells
+        keys = dict.fromkeys(key for cell in cells for key in cell.varied if key not in rows)
+        columns = {key: pd.Series({cell.number: cell.settings.get(key) for cell in cells}) for key in keys}
+        return rows.assign(**{key: rows.cell.map(values) for key, values in columns.items()})
+
     def scores_of(self, cells: Iterable[Cell], split: str) -> pd.DataFrame:
         return self.scores[self.scores.cell.isin([cell.number for cell in cells]) & (self.scores.split == split)]
 

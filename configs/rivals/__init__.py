@@ -1,1 +1,1 @@
-"""The runs behind docs/rivals.md."""
+"""The runs behind docs/reference/rivals.md."""

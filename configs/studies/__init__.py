@@ -1,1 +1,1 @@
-"""The runs behind docs/results.md."""
+"""The runs behind docs/findings/results.md."""

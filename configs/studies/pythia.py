@@ -1,4 +1,4 @@
-"""The study in docs/results.md: what CAPO does that a lower temperature does not, and how size changes that.
+"""The study in docs/findings/results.md: what CAPO does that a lower temperature does not, and how size changes that.
 
 This was fixed before any test figure of the study was read.
 
@@ -17,7 +17,7 @@ from capo_jax import axis, grid, load_config
 
 AS_STUDIED = {"sft.init": "base", "adapt.epochs": 2.0, "model.chat_template": False}  # As in the committed results.
 LARGE_RATES = {"sft.learning_rate": 2e-4}
-SMALL = [
+SMALL: list[dict] = [
     {"model.name": "EleutherAI/pythia-14m", "sft_continued.learning_rate": 3e-5, "capo.learning_rate": 1e-5},
     {"model.name": "EleutherAI/pythia-31m"},
     {"model.name": "EleutherAI/pythia-70m"},

@@ -100,7 +100,7 @@ def resampler(history, rng):
 
 @pytest.mark.parametrize("split", ["dev", "test"])
 def test_memorising_does_not_beat_the_person_on_varierr(public_data, split):
-    """Run with -s, it prints the figures of docs/metrics.md."""
+    """Run with -s, it prints the figures of docs/reference/metrics.md."""
     corpus = load_corpus("varierr")
     fitted, cases = Fitted(corpus.task, corpus.splits, split), humans(corpus.splits[split])
     everyone, rng = baselines.Histories(corpus.task, corpus.splits["train"]), np.random.default_rng(0)

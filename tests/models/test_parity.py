@@ -166,7 +166,7 @@ def test_real_weights_match(name):
 @pytest.mark.full
 @pytest.mark.parametrize("size", ["14m", "31m", "70m", "160m", "410m"])
 def test_real_pythias_match_and_so_do_their_exports(size, tmp_path):
-    """Run with -s, it prints the figures of docs/models.md."""
+    """Run with -s, it prints the figures of docs/reference/models.md."""
     name = f"EleutherAI/pythia-{size}"
     codec, theirs, ours = Codec(load_tokenizer(name), demo.TASK), reference.load(name), support.runner(name, 256)
     groups = [

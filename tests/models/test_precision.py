@@ -113,7 +113,7 @@ def real_ids(name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [*REAL, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_keep_their_likelihoods(name):
-    """Run with -s, it prints the figures of docs/models.md."""
+    """Run with -s, it prints the figures of docs/reference/models.md."""
     ids = real_ids(name)
     exact, half = (
         rounding(logprobs, static_argnums=0)(*support.load(name, dtype=dtype)[:2], {}, ids)
@@ -127,7 +127,7 @@ def test_real_models_keep_their_likelihoods(name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [REAL[0], REAL[2], REAL[3]])
 def test_fused_kernels_keep_a_real_models_likelihoods_and_gradients(name):
-    """The same texts, three to a row of 512. Run with -s, it prints the figures of docs/models.md."""
+    """The same texts, three to a row of 512. Run with -s, it prints the figures of docs/reference/models.md."""
     slots = np.tile(np.arange(512), (2, 1))
     ids_BT, is_text = np.pad(real_ids(name).reshape(2, -1), [(0, 0), (0, 128)]), slots < 384
     trees = slots % 128 * is_text, np.where(is_text, (slots // 128 + 1) * 128, slots + 1)

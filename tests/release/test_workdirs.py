@@ -45,6 +45,9 @@ def test_it_opens_and_reports_with_every_figure_as_it_was(name, workdir, stored)
     released = tables(workdir)
     assert [cell["state"] for cell in status(workdir)] == ["done"] * stored["cells"]
     assert capo_jax.open_run(workdir).results.value.tolist() == [float(r["value"]) for r in released["results.csv"]]
+    opened = capo_jax.open_run(workdir)
+    assert len(opened.settings) == stored["cells"] and opened.curves.loss.notna().any()
+    assert name == "labels" or opened.generations.human_label.all()
     capo("report", workdir)
     page = (workdir / "report/index.html").read_text()
     assert all(row["method"] in page for row in released["results.csv"])

@@ -1,11 +1,13 @@
 """What the report and the printed table refuse to claim, from simulated results."""
 
+import re
+
 import pytest
 
 from capo_jax import axis, cli, grid
 from capo_jax.report import ablations, caveats, gains, verdicts
 from capo_jax.report.comparisons import compare
-from capo_jax.report.table import print_results
+from capo_jax.report.table import print_ladder
 from tests.study.simulation import MATCHED, METHODS, simulate, sizes
 
 CELL = grid(sizes("f", 1e6), [{"methods": MATCHED}])
@@ -17,7 +19,7 @@ def verdict(findings):
 
 
 def printed(findings, capsys):
-    print_results(findings.results, findings.results.workdir.cells[0])
+    print_ladder(findings, findings.ladders[0])
     return capsys.readouterr().out
 
 
@@ -29,9 +31,9 @@ def test_nll_against_the_control_is_primary_and_attribution_stands_beside_it(tmp
     first, rest = verdict(findings).split(". ", 1)
     assert "held-out NLL is worse (+0.100" in first and first.endswith("compared with sft_continued")
     assert "By the paper's own measure, CAPO's attribution is higher (+0.200" in rest
-    dev, test = printed(findings, capsys).split("test split")
-    assert "no verdict" in dev and "primary" not in dev
-    assert "The primary one is the NLL of capo - sft_continued" in test
+    assert "NLL  minus sft_continued  attribution  minus sft_matched" in re.sub(
+        " {2,}", "  ", printed(findings, capsys)
+    )
     assert cli.main(["report", str(tmp_path), "--select", "attribution"]) == 2
 
 
@@ -46,15 +48,14 @@ def test_a_run_in_which_nothing_parses_is_not_a_null_result(tmp_path, capsys):
     assert "no detectable" not in verdict(findings)
     assert "most answers of sft_continued do not parse" in verdict(findings)
     assert {row["metric"] for row in gains.gain_rows(findings, findings.ladders[0])} == {"nll"}
-    lines = [line.split() for line in printed(findings, capsys).splitlines() if line.startswith("capo - ")]
-    assert lines and all(line[-2:] == ["-", "-"] for line in lines)
+    assert [line.split()[-1] for line in printed(findings, capsys).splitlines() if line.startswith("1M")] == ["-"]
 
 
-def test_a_control_that_mostly_does_not_parse_is_not_beaten(tmp_path, capsys):
+def test_a_control_that_mostly_does_not_parse_is_not_beaten(tmp_path):
     findings = simulate(tmp_path, sizes("f", 1e6), shifts=lambda *_: BETTER | {("sft_continued", "parse_rate"): -0.5})
     assert "sft_continued is not counted as beaten" in verdict(findings)
     assert "better" not in verdict(findings) and "higher" not in verdict(findings)
-    assert "sft_continued is not counted as beaten" in printed(findings, capsys)
+    assert "sft_continued is not counted as beaten" in verdicts.verdict(findings, findings.ladders[0], is_brief=True)
     assert set(compare(findings.results).query("method == 'capo' and fault != ''").baseline) == {"sft_continued"}
 
 

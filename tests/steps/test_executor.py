@@ -155,7 +155,7 @@ def test_two_workers_share_one_cell_and_end_as_one_does(finished_run, tmp_path):
     arguments = [*finished_run[1], "--config.batch.adapters=1", "--workdir", tmp_path]
     workers = [support.start(*arguments) for _ in range(2)]
     said = [support.finish(worker).stderr for worker in workers]
-    trained = [set(re.findall(r"^((?:sft|capo) Ann\d): 0/", own, re.M)) for own in said]
+    trained = [set(re.findall(r"^((?:sft|capo) Ann\d): \d+/", own, re.M)) for own in said]
     assert all(trained) and not trained[0] & trained[1] and len(trained[0] | trained[1]) == 4
     ours, theirs = (pd.read_csv(folder / "results.csv") for folder in (tmp_path, finished_run[0]))
     pd.testing.assert_frame_equal(ours, theirs, atol=1e-4, rtol=1e-4)  # Other groups round otherwise.

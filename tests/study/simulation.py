@@ -36,8 +36,17 @@ def simulate(folder, cells, gain=None, annotator="A", shifts=None, record=lambda
         storage.write_json(cell.folder / "s.json", scores)
         parameters = dict.fromkeys(["total", "non_embedding", "trainable"], int(float(size)))
         own = {"settings": cell.settings, "parameters": parameters, "model": {"family": family}, "models": {}}
+        own["predictions"] = [_predictions(cell, annotator, method) for method in cell.settings["methods"]]
         cell.finish(own | {"scores": [f"cells/{cell.id}/s.json"]} | record(cell.settings))
     return Findings(publish(Workdir.open(folder)), "demo", selection)
+
+
+def _predictions(cell, annotator, method):
+    """Its one sample parses, and its greedy text does not."""
+    sample = {"text": "", "label": "good", "explanation": HOSTILE, "stopped": True}
+    greedy = {"text": f"Garbled by {method}", "label": None, "explanation": "", "stopped": False}
+    storage.write_records(cell.folder / f"{method}.jsonl", [{"item": "0", "greedy": greedy, "samples": [sample]}])
+    return {"method": method, "annotator": annotator, "split": "test", "path": f"cells/{cell.id}/{method}.jsonl"}
 
 
 def _add(scores, place, means, rng):

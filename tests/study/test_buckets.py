@@ -79,7 +79,7 @@ def test_a_killed_run_resumes_in_an_empty_bucket_with_the_local_runs_results(buc
     assert "run/results.csv" not in names()
 
     resumed = support.capo(*arguments, "--workdir=gs://lab/run", env=env).stderr
-    assert int(re.search(r"^sft .*: (\d+)/", resumed, re.M)[1]) > 0
+    assert re.search(r"^sft.*, resumed at \d+", resumed, re.M)
     support.capo(*arguments, "--workdir", tmp_path / "run")
     stored = requests.get(f"{url}/download/storage/v1/b/lab/o/run%2Fresults.csv?alt=media").content
     assert stored == (tmp_path / "run/results.csv").read_bytes()

@@ -73,7 +73,7 @@ def test_a_difference_is_over_the_annotators_that_both_sides_have(ran):
 def test_a_crowd_is_summarised_by_how_much_each_wrote(ran):
     output = ran[2]
     assert not any(line.startswith("P00") for line in output.stdout.splitlines())
-    assert sum(line.startswith("capo - sft") for line in output.stdout.splitlines()) > 3
+    assert len(pd.read_csv(ran[0] / "report/tables/crowd-0.csv").query("metric == 'nll'")) > 1
     assert sum(line.startswith("sft ") for line in output.stderr.splitlines()) < 4
 
 
@@ -202,4 +202,4 @@ def test_livenli_has_its_published_counts_and_no_votes_in_its_prompt(public_data
 def test_md_agreement_ends_with_its_table(public_data, tmp_path):
     output = support.capo("run", "--config", support.LEAN, "--config.data.source=md-agreement", "--workdir", tmp_path)
     assert "no preference pair" in output.stderr
-    assert "capo - sft" in output.stdout
+    assert "minus sft" in output.stdout

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, and the Python API, as a researcher uses them."""
+"""The examples of docs/guides/extending.md, and the Python API, as a researcher uses them."""
 
 import collections
 import json
@@ -21,7 +21,7 @@ from capo_jax.settings.config import ADDED
 from tests import support
 from tests.study.test_launching import TPU, gcloud
 
-PAGE = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
+PAGE = (pathlib.Path(__file__).parents[2] / "docs/guides/extending.md").read_text()
 EXAMPLES = dict(
     zip(("hinge", "clipped", "lion", "method", "metric"), re.findall(r"```python\n(.*?)```", PAGE, re.S), strict=True)
 )

@@ -82,7 +82,7 @@ def test_when_one_is_killed_the_other_exits_and_one_process_resumes(victim, fini
         processes[victim].kill()
         processes[1 - victim].communicate(timeout=180)
         assert processes[1 - victim].returncode not in (0, None)
-    assert "sft Ann1, Ann2: 0/" not in support.capo(*arguments, "--workdir", tmp_path).stderr
+    assert "resumed at" in support.capo(*arguments, "--workdir", tmp_path).stderr
     assert_same_results(tmp_path, expected)
 
 

@@ -2,25 +2,27 @@
 
 import csv
 import html
-import re
 
 import pytest
 
 from capo_jax import axis, cli, grid
 from capo_jax.report import caveats, figures
 from capo_jax.report.page import write_report
-from capo_jax.report.table import print_results
 from tests import support
 from tests.study.simulation import HOSTILE, simulate, sizes
 
 
-def test_a_cells_table_has_its_own_differences_and_not_those_pooled_over_seeds(tmp_path, capsys):
-    cells = grid(sizes("f", 1e6), axis("seed", [0, 1]))
-    results = simulate(tmp_path, cells, lambda settings, _: (0.3, -0.1)[settings["seed"]]).results
-    print_results(results, results.workdir.cell(1))
-    output = capsys.readouterr().out
-    assert re.findall(r"capo - sft_continued .*?] +(\S+)", output) == ["-0.100", "-0.100"]  # On dev and on test.
-    assert "seed 1 alone" in output
+def test_a_sweep_ends_with_a_small_table_a_short_verdict_and_the_reports_path(tmp_path, capsys):
+    cells = grid(sizes("f", 1e6, 1e7), axis("seed", [0, 1]))
+    simulate(tmp_path, cells, lambda settings, _: (0.3, 0.1)[settings["seed"]])
+    assert cli.main(["report", str(tmp_path)]) == 0
+    *table, verdict, path = filter(None, capsys.readouterr().out.splitlines())
+    assert len(table) == 6 and max(map(len, table)) <= 80
+    assert [line.split()[5:7] for line in table[3:5]] == [["0.700", "+0.200"]] * 2  # Over both seeds.
+    assert verdict.startswith("On demo (test)") and verdict.count(". ") < 5
+    assert path == f"The report is {tmp_path / 'report/index.html'}"
+    first_screen = (tmp_path / "report/index.html").read_text().split("<h2>")[0]
+    assert verdict in html.unescape(first_screen) and first_screen.count("<img") == 1
 
 
 def test_a_new_report_leaves_no_figure_or_table_of_an_earlier_one(tmp_path):
@@ -62,7 +64,7 @@ def test_cells_on_other_data_get_a_verdict_of_their_own_and_are_called_stale(tmp
     cells = grid(sizes("f", 1e6), axis("seed", [0, 1]))
     records = [{"fingerprints": {"dev data": version}} for version in ("one", "another")]
     findings = simulate(tmp_path, cells, lambda s, _: (0.3, 0.1)[s["seed"]], record=lambda s: records[s["seed"]])
-    path, (latest, earlier) = write_report(findings.results)
+    path, (latest, earlier), _ = write_report(findings.results)
     assert latest.startswith("On demo (test)") and "+0.100" in latest
     assert earlier.startswith("On demo, stale version 1 (test)") and "+0.300" in earlier
     assert "Cell 0: Stale. Cell 1 ran later" in path.read_text()
@@ -83,7 +85,7 @@ def test_users_text_stays_text(hostile_report):
     for path in hostile_report.rglob("*.csv"):
         with path.open(newline="") as file:
             assert not [cell for row in csv.reader(file) for cell in row if cell.startswith("=")]
-    latex = (hostile_report / "report/tables/generations-0.tex").read_text()
+    latex = (hostile_report / "report/tables/generations.tex").read_text()
     assert r"\$(x) \$\textbackslash{}frac\$ 50\% \& \_" in latex
     assert (hostile_report / "report/figures/gains.pdf").read_bytes().startswith(b"%PDF")
 
@@ -104,3 +106,17 @@ def test_a_browser_shows_the_text_and_runs_none_of_it(hostile_report, tmp_path):
     assert "<title>Scaling report: simulated</title>" in dom
     assert "&lt;script&gt;document.title" in dom
     assert "<script" not in dom
+
+
+@pytest.mark.full
+def test_a_browser_shows_only_the_generations_that_the_menus_choose(hostile_report, tmp_path):
+    """A copy of the page is given a script, which makes the choices and writes down the rows that are left."""
+    script = """<script>
+    for (const [menu, text] of [[0, "f/10000000.0"], [2, "capo"], [3, "no"]])
+        [...document.querySelectorAll("select")[menu].options].find(option => option.text == text).selected = true;
+    const rows = [...document.querySelectorAll(".filtered tbody tr")];
+    document.title = `${rows.length}: ` + rows.filter(row => row.offsetHeight).map(row => row.cells[5].textContent);
+    </script></body>"""
+    page = (hostile_report / "report/index.html").read_text().replace("Content-Security-Policy", "none")
+    (tmp_path / "driven.html").write_text(page.replace("</body>", script))
+    assert "<title>12: Garbled by capo</title>" in support.in_browser(tmp_path / "driven.html", tmp_path)

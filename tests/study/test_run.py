@@ -31,21 +31,16 @@ def curves(workdir):
     }
 
 
-def test_the_table_and_the_results_have_each_annotator_and_method(finished_run):
+def test_the_results_have_each_annotator_and_the_table_each_method(finished_run):
     workdir, _, table = finished_run
     rows = read_table(workdir / "results.csv")
     found = {(row["method"], row["annotator"], row["metric"]): row["value"] for row in rows}
     assert len(found) == len(rows)
-    for annotator in ("Ann1", "Ann2", "all"):
-        for method in ("sft", "capo"):
-            figures = [
-                found[method, annotator, "attribution"],
-                found["human", annotator, "attribution"],
-                found[method, annotator, "nll"],
-            ]
-            assert [annotator, method, *(f"{float(x):.3f}" for x in figures)] in [
-                line.split()[:5] for line in table.splitlines()
-            ]
+    printed = [line.split()[:3] for line in table.splitlines()]
+    for method in ("sft", "capo"):
+        assert {(method, annotator, "attribution") for annotator in ("Ann1", "Ann2")} < set(found)
+        assert [method, *(f"{float(found[method, 'all', name]):.3f}" for name in ("attribution", "nll"))] in printed
+    assert ["human", f"{float(found['human', 'all', 'attribution']):.3f}", "-"] in printed
 
 
 def test_methods_without_training_are_scored_alike(tiny_model, tmp_path):

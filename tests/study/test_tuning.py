@@ -108,6 +108,16 @@ def test_a_ladder_finds_an_inner_optimum_at_each_size_and_repeats_only_the_winne
 
 
 @pytest.mark.full
+def test_trials_run_on_some_annotators_and_the_winner_serves_all(lab):
+    tuned = {"tune.keys": [RATE], "tune.annotators": ["B"], "tune.max_trials": 3}
+    lab.run(**{"methods": ["sft"], "eval.samples": 0, **tuned})
+    rates = {name: [] for name in "AB"}
+    for own in markers(lab.work, "sft"):
+        rates[own["owner"]].append(own["fields"]["optimizer"]["learning_rate"])
+    assert rates["A"] == pd.read_csv(lab.work / "tuning.csv").query("chosen").setting.tolist() and len(rates["B"]) > 1
+
+
+@pytest.mark.full
 def test_the_choice_is_the_same_whatever_the_test_items_are(lab):
     def choices():
         lab.run(**{"methods": ["sft"], "tune.keys": [RATE], "tune.max_trials": 3, "eval.samples": 0})

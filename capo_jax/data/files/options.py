@@ -1,4 +1,4 @@
-"""What the config can say about reading a data set. docs/data.md explains each key."""
+"""What the config can say about reading a data set."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping

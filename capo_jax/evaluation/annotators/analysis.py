@@ -11,11 +11,11 @@ import numpy as np
 import scipy.sparse
 
 from capo_jax import seeds
-from capo_jax.console import progress_bar
 from capo_jax.data.corpus import Corpus, Item
 from capo_jax.errors import CapoError
 from capo_jax.evaluation.metrics import attribution, labels, style
 from capo_jax.evaluation.metrics.attribution import Attributor, Embed
+from capo_jax.progress import progress_bar
 
 GROUP_SIZES = (1, 2, 3, 5, 10, 20, 30, 40)
 PERMUTATIONS = 199

@@ -1,4 +1,4 @@
-"""Spam as fixed response: answers that do not depend on the item. docs/audit.md gives the model.
+"""Spam as fixed response: answers that do not depend on the item. docs/guides/audit.md gives the model.
 
 Items are sorted into a few classes by what the other annotators said. A fixed responder has one
 distribution of labels for all classes. Anyone else has one for each class, and a dissenter's may be the

@@ -13,9 +13,9 @@ import urllib3
 from etils import epath
 
 from capo_jax import storage
-from capo_jax.console import progress_bar
 from capo_jax.data.packing import ResponseGroup
 from capo_jax.errors import CapoError, RunError
+from capo_jax.progress import progress_bar
 from capo_jax.training.inference import Runner
 
 _RETRIED = (408, 409, 429, 500, 502, 503, 504, 529)

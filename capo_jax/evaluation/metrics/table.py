@@ -1,4 +1,4 @@
-"""The table of metrics. Tables and figures show them in this order, and docs/metrics.md defines them."""
+"""The table of metrics. Tables and figures show them in this order, and docs/reference/metrics.md defines them."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ class Metric:
         better: "higher", "lower", or "zero" if that is the aim.
         needs: The attributes of its argument without which there is no figure.
         shown: Besides results.csv: in the printed "table", among the "differences", in the report's "headline", in the
-            tables of "labels", in the "receipt", and there for the "baselines" too.
+            tables of "labels", in the printed "label_table", in the "receipt", and there for the "baselines" too.
         heading: Of its column in a printed table.
         weight: The count by which a rate is averaged over items, so that it is a total over a total.
     """
@@ -50,14 +50,15 @@ def _style(feature: str) -> Metric:
 
 def _distance(name: str, heading: str) -> Metric:
     function = functools.partial(ItemLabels.distance, name=name)
-    return Metric(name, ItemLabels, function, "lower", shown="labels receipt baselines", heading=heading)
+    return Metric(name, ItemLabels, function, "lower", shown="labels label_table receipt baselines", heading=heading)
 
 
 def _side(side: str, figure: str, shown: str, heading: str = "") -> Metric:
     return Metric(f"{side}_{figure}", ItemLabels, lambda i: i.by_side(side, figure), shown=shown, heading=heading)
 
 
-_MAIN = "table differences headline"
+_COMPARED = "differences headline"
+_MAIN = f"table {_COMPARED}"
 _NAMED, _SAMPLED, _STYLED = "texts judge", "texts prediction", "has_style prediction"
 _LABELLED = "prediction is_labelled"
 
@@ -66,31 +67,30 @@ METRICS = {metric.name: metric for metric in [
     Metric("attribution", ItemAnswer, ItemAnswer.attribution, needs=_NAMED, shown=_MAIN),
     _likelihood("nll", "tokens", _MAIN, "NLL"),
     Metric("energy_score", ItemAnswer, ItemAnswer.energy_score, "lower", shown=_MAIN, heading="energy"),
-    Metric("identification", ItemAnswer, ItemAnswer.identified, needs="likelihood others", shown=_MAIN,
+    Metric("identification", ItemAnswer, ItemAnswer.identified, needs="likelihood others", shown=_COMPARED,
            heading="identified", weight="responses"),
     Metric("author_log_loss", ItemAnswer, ItemAnswer.author_log_loss, "lower", "likelihood others", _MAIN,
            "author loss", "responses"),
     Metric("personal_bits", ItemAnswer, ItemAnswer.personal_bits, needs="likelihood", shown="table headline",
            heading="bits", weight="responses"),
     Metric("swap_gap", ItemAnswer, ItemAnswer.swap_gap, "lower", shown=_MAIN, heading="swap gap"),
-    _likelihood("nll_label", "label_tokens", "table", "label"),
-    _likelihood("nll_explanation", "explanation_tokens", "table", "expl."),
+    _likelihood("nll_label", "label_tokens"),
+    _likelihood("nll_explanation", "explanation_tokens"),
     Metric("preference_margin", ItemAnswer, lambda a: [x.logprob - y.logprob for x, y in a.pairs],
-           needs="pairs", shown=_MAIN, heading="margin"),
+           needs="pairs", shown=_COMPARED, heading="margin"),
     Metric("preference_accuracy", ItemAnswer,
            lambda a: [x.logprob / x.tokens > y.logprob / y.tokens for x, y in a.pairs],
            needs="pairs"),
     Metric("label_accuracy", ItemAnswer, lambda a: a.label in a.gold, needs=_LABELLED, shown=_MAIN, heading="accuracy"),
     _likelihood("bits_per_byte", "bytes", "headline"),
     *map(_likelihood, ("tokens", "label_tokens", "explanation_tokens", "bytes", "responses")),
-    Metric("rouge_l", ItemAnswer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="table headline",
-           heading="ROUGE-L"),
+    Metric("rouge_l", ItemAnswer, lambda a: a.rouge["rougeL"], needs=_SAMPLED, shown="headline", heading="ROUGE-L"),
     Metric("rouge_1", ItemAnswer, lambda a: a.rouge["rouge1"], needs=_SAMPLED),
     Metric("rouge_2", ItemAnswer, lambda a: a.rouge["rouge2"], needs=_SAMPLED),
     Metric("parse_rate", ItemAnswer, lambda a: [output.label is not None for output in a.outputs],
            needs="outputs", shown="table headline", heading="parsed"),
     Metric("stop_rate", ItemAnswer, lambda a: [output.stopped for output in a.outputs],
-           needs="outputs", shown="table", heading="stopped"),
+           needs="outputs"),
     Metric("attribution_excess", ItemAnswer, lambda a: a.attribution() - a.attribution(human=True),
            "zero", f"{_NAMED} prediction"),
     Metric("attribution_plain", ItemAnswer, lambda a: a.attribution("plain"), needs=_NAMED),
@@ -101,11 +101,11 @@ METRICS = {metric.name: metric for metric in [
     Metric("embedding_similarity", ItemAnswer, ItemAnswer.similarity, needs=f"{_SAMPLED} embed"),
 
     Metric("micro_f1", ItemLabels, lambda i: i.gold[i.shares.argmax()] == i.gold.max(),
-           shown="labels receipt baselines", heading="F1"),
+           shown="labels label_table receipt baselines", heading="F1"),
     _distance("cross_entropy", "cross-entropy"),
     _distance("manhattan", "Manhattan"),
     _distance("brier", "Brier"),
-    Metric("lewidi_error", ItemLabels, ItemLabels.errors, "lower", shown="labels", heading="LeWiDi error"),
+    Metric("lewidi_error", ItemLabels, ItemLabels.errors, "lower", shown="labels label_table", heading="LeWiDi error"),
     Metric("lewidi_soft", ItemLabels, lambda i: labels.soft_distance(i.task, i.shares, i.gold),
            "lower", shown="labels", heading="LeWiDi soft"),
     Metric("soft_bce", ItemLabels, lambda i: soft_labels.soft_bce(i.shares, i.gold), "lower"),

@@ -1,4 +1,4 @@
-"""How far training may take a model: not to collapse, and at no more than a given cost. See docs/method.md."""
+"""How far training may take a model: not to collapse, and at no more than a given cost."""
 
 import functools
 from collections.abc import Callable

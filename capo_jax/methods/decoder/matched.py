@@ -1,4 +1,4 @@
-"""Baselines at equal cost: what a model gives for free at another method's dev NLL. docs/method.md defines them."""
+"""Baselines at equal cost: what a model gives for free at another method's dev NLL. See docs/reference/method.md."""
 
 import dataclasses
 import functools

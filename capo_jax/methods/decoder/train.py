@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from capo_jax.console import log
+from capo_jax.console import warn_once
 from capo_jax.data import packing
 from capo_jax.data.packing import ResponseGroup, Rows
 from capo_jax.errors import CapoError, Diverged
@@ -227,8 +227,6 @@ def trimmed_rows(steps: Sequence[Train], context: Context) -> list[list[Rows]]:
 
 
 def _warn_of_cuts(steps: Sequence[Train], context: Context) -> None:
-    for title in dict.fromkeys(step.title for step in steps):
-        counts = {step.owner: step.counts(context) for step in steps if step.title == title}.values()
-        for name, text in CUTS.items():
-            if total := sum(own.get(name, 0) for own in counts):
-                log.warning("%s: %d %s.", title, total, text)
+    for name, text in CUTS.items():
+        if any(step.counts(context).get(name) for step in steps):
+            warn_once(f"Some {text}. The report counts them.")

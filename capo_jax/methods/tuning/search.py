@@ -106,6 +106,12 @@ class Search:
     def wants(self) -> list[Step]:
         return with_needs(step for trial in self._trials if not self._error(trial) for step in trial)
 
+    @property
+    def share(self) -> float:
+        """Of its work, roughly: a method's round of trials is taken to be half of those that it needs."""
+        done = [step.name in self._executor.done for step in self.wants]
+        return min((len(self.tuned) + sum(done) / max(len(done), 1) / 2) / max(len(self._keys), 1), 1)
+
     def advance(self) -> None:
         """As far as it can without the executor. Raises what has ended it, each time that it is asked."""
         try:

@@ -21,7 +21,7 @@ _CHANGES = ("os.rename", "os.link", "os.remove", "os.rmdir")
 
 def _run(arguments, folder, changes, delay):
     def count(event, details):
-        if event not in _CHANGES or folder not in (path := str(details[0])) or "lease-" in path:
+        if event not in _CHANGES or folder not in (path := str(details[0])) or "lease-" in path or "progress" in path:
             return
         is_tidying = event == "os.remove" and os.path.basename(path).startswith(".")  # A draft that was just renamed.
         if not is_tidying and next(made) == changes:
@@ -29,7 +29,7 @@ def _run(arguments, folder, changes, delay):
             kill.start() if delay else kill.run()
 
     made = itertools.count()
-    page.write_report = lambda results, *_: (results.workdir.root, [])
+    page.write_report = lambda results, *_: (results.workdir.root, [], [])
     sys.addaudithook(count)
     capo(*arguments)
 
