@@ -52,7 +52,7 @@ def edited(monkeypatch):
         (("training/losses.py", "1 / (2 * beta)", "1 / beta"), set()),  # IPO is not in use.
         (("training/optimizers.py", "optax.adam(", "optax.nadam("), {*TRAINING, "predict", "score"}),
         (("training/head.py", "token_logprobs.defvjp(", "token_logprobs.defvjps("), {*TRAINING, "predict", "score"}),
-        (("models/families/llama.py", "nn.silu(", "nn.gelu("), {*TRAINING, "predict", "score"}),
+        (("models/families/llama.py", "nn.silu", "nn.gelu"), {*TRAINING, "predict", "score"}),
         (("models/families/gpt_neo.py", "gelu", "relu"), set()),
         (("data/packing.py", "key=lambda i: -groups", "key=lambda i: groups"), {*TRAINING, "predict", "score"}),
         (("data/tasks.py", 'f"Label: {label}', 'f"Answer: {label}'), {*TRAINING, "predict", "score"}),

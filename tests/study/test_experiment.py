@@ -85,7 +85,7 @@ def test_a_new_key_renames_no_step_and_a_changed_default_renames_those_that_read
     assert support.redone(before, experiment()) == {*METHODS, "reference", "predict", "score"}
 
 
-# Keys whose value is a choice, or that need another key beside them. Any other number is doubled.
+# Keys whose value is a choice. Any other number is doubled.
 OTHER_VALUES = {
     "capo.loss": "ipo",
     "capo.contrast": "any",
@@ -102,6 +102,15 @@ OTHER_VALUES = {
     "encoder.pair": True,
     "fairness.swaps": "",
     "data.min_annotations": 5,
+    "data.order": "explanation_first",
+    "capo.reference": "pooled",
+    "capo.contrast_source": "both",
+}
+NEEDED_BESIDE = {
+    "capo.samples": {"capo.contrast_source": "both"},
+    "simpo.margin": {"capo.loss": "simpo"},
+    "token_dpo.decay": {"capo.loss": "token_dpo"},
+    "data.order": {"methods": ("sft",), "fairness.swaps": ""},
 }
 
 
@@ -114,9 +123,13 @@ def test_every_key_that_can_change_a_result_is_read_by_some_step(tiny_model, tmp
     keys, settings = set(first.steps), configs.flatten(first.config)
     numbers = {k: 2 * v or 1 for k, v in configs.result_settings(settings).items() if type(v) in (int, float)}
     changes = {k: v for k, v in numbers.items() if not k.startswith(("data.", "tune."))} | {"prefix_bridge.joint": True}
+
+    def steps(own):
+        return set(Experiment(Inputs(configs.make_config(settings | own), first.inputs.library)).steps)
+
     for key, value in (changes | OTHER_VALUES).items():
-        other = Experiment(Inputs(configs.make_config(settings | {key: value}), first.inputs.library))
-        assert set(other.steps) != keys, key
+        beside = NEEDED_BESIDE.get(key, {})
+        assert steps(beside | {key: value}) != (steps(beside) if beside else keys), key
 
 
 def test_majority_alone_needs_no_weights_and_no_tokenizer(tiny_model, tmp_path):

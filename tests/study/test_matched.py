@@ -137,7 +137,7 @@ def test_the_matching_reads_no_test_item():
     assert keys(test=corpus.splits["test"][5:]) == keys()
     assert not set(keys(dev=corpus.splits["dev"][5:])) & set(keys())
     config.eval.splits = ("test",)
-    with pytest.raises(CapoError, match="sft_matched is matched on dev items"):
+    with pytest.raises(CapoError, match="sft_matched is fitted on dev items"):
         support.experiment(config, dataclasses.replace(corpus, splits={**corpus.splits, "dev": ()})).check()
 
 

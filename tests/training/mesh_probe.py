@@ -54,7 +54,10 @@ def measure(model, rank, mesh):
         trainer = Trainer(recipe, frozen, mesh)
         batches = trainer.batches([RowStream(rows[:3], 0, 1, 3)], [0])
         [(state, _)] = trainer.steps(trainer.start([placed(1)]), batches, [Hyperparameters(1, 1e-3)])
-        found["state_shards"] = [shards(part) for part in (state.weights, state.optimizer.mu, state.optimizer.nu)]
+        _, *moments = (state.optimizer.arrays[str(place)] for place in range(len(state.optimizer.arrays)))
+        tree, half = jax.tree.structure(state.weights), len(moments) // 2
+        parts = state.weights, tree.unflatten(moments[:half]), tree.unflatten(moments[half:])
+        found["state_shards"] = list(map(shards, parts))
     return found | {"weight_shards": shards(base)}
 
 
