@@ -14,8 +14,8 @@ from capo_jax import console
 from capo_jax.console import duration, log
 
 QUIET_SECONDS = 8.0  # The longest that a log goes without a line.
-FIGURES = {"loss": "loss {:.3f}", "dev_nll": "dev NLL {:.3f}", "tokens_per_second": "{:,.0f} tokens/s"}
 
+_FIGURES = {"loss": "loss {:.3f}", "dev_nll": "dev NLL {:.3f}", "tokens_per_second": "{:,.0f} tokens/s"}
 _TICK_SECONDS = 0.5
 _is_hidden = contextvars.ContextVar("is_hidden", default=False)
 
@@ -30,14 +30,17 @@ class Task:
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
     end: float | None = None
     _first: tuple[float, float] | None = None
+    _tokens: float = 0
 
-    def advance(self, **figures: float) -> None:
+    def advance(self, tokens: float = 0, **figures: float) -> None:
         """The first step waits for the compiler, so the pace is taken from those after it."""
         self.done, self.figures, now = self.done + 1, self.figures | figures, time.monotonic()
-        if self._first:
-            self.end = now + (now - self._first[0]) / (self.done - self._first[1]) * (self.total - self.done)
-        else:
+        if not self._first:
             self._first = now, self.done
+        elif seconds := now - self._first[0]:
+            self.end = now + seconds / (self.done - self._first[1]) * (self.total - self.done)
+            self._tokens += tokens
+            self.figures |= {"tokens_per_second": self._tokens / seconds} if self._tokens else {}
 
     @property
     def seconds_left(self) -> float | None:
@@ -45,7 +48,7 @@ class Task:
 
     @property
     def details(self) -> list[str]:
-        shown = [FIGURES[name].format(value) for name, value in self.figures.items()]
+        shown = [form.format(self.figures[name]) for name, form in _FIGURES.items() if name in self.figures]
         return shown + ([f"{duration(left)} left"] if (left := self.seconds_left) else [])
 
     @property
@@ -135,7 +138,7 @@ def showing(task: Task, listener: Callable[[list[Task]], None] = lambda _: None)
 
 @contextlib.contextmanager
 def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields a function to call after each step, with any of `FIGURES`. A bar inside another shows nothing."""
+    """Yields `Task.advance`. A log gets an end line if the task had figures or took long. An inner bar is hidden."""
     task, start = Task(title or "", total, done), time.monotonic()
     if title is None or _is_hidden.get():
         yield task.advance
@@ -146,9 +149,9 @@ def progress_bar(title: str | None, total: int, done: int = 0) -> Iterator[Calla
             yield task.advance
         finally:
             _is_hidden.reset(outside)
-        if not _display.draw:
-            task.end = None
-            log.info("%s, in %s%s", task, duration(time.monotonic() - start), f", resumed at {done}" * bool(done))
+        task.end, seconds = None, time.monotonic() - start
+        if not _display.draw and (task.figures or seconds >= QUIET_SECONDS):
+            log.info("%s, in %s%s", task, duration(seconds), f", resumed at {done}" * bool(done))
 
 
 def without_bars() -> None:

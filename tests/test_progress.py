@@ -24,7 +24,7 @@ def test_the_time_left_is_not_skewed_by_the_first_steps_compile(clock):
     task = progress.Task("sft", 12)
     for seconds in 60, 2, 2:
         clock.seconds += seconds
-        task.advance(loss=1.5, tokens_per_second=1234)
+        task.advance(2468, loss=1.5)
     assert str(task) == "sft: 3/12, loss 1.500, 1,234 tokens/s, 0:00:18 left"
 
 

@@ -5,6 +5,7 @@ A command imports the rest of the package when it runs. So `--help` is quick, an
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -135,4 +136,5 @@ def script() -> None:
     except BrokenPipeError:  # As in `capo data dump demo | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         exit_status = 141
+    gc.freeze()  # Or Python spends seconds looking for cycles on its way out.
     sys.exit(exit_status)

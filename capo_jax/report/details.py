@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import pandas as pd
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from capo_jax import pages
@@ -35,7 +36,7 @@ def curves(writer: Writer, findings: Findings) -> None:
         if number == 0:
             writer.page.heading(f"{findings.name}: training")
             writer.page.text(f"Smoothed, for one seed and up to {len(pages.COLOURS)} annotators of each method.")
-        writer.figure(f"curves-{number}", curves_figure(frame), title, folded=number > 0)
+        writer.page.figure(pages.render(curves_figure(frame)), title, folded=number > 0)
 
 
 def curves_figure(frame: pd.DataFrame) -> Figure:
@@ -53,6 +54,10 @@ def curves_figure(frame: pd.DataFrame) -> Figure:
         names = [f"{method}\n{rows.step.max():,} steps" for method, rows in methods]
         axes.set_xticks([place + 0.45 for place in range(len(names))], names, fontsize=8)
         axes.set_title(_CURVES[metric])
+        if metric in ("loss", "grad_norm") and frame[metric].min() > 0:  # Their first steps would flatten the rest.
+            axes.set_yscale("log")
+            axes.yaxis.set(major_formatter="{x:g}", minor_locator=ticker.NullLocator())
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.tick_params(axis="x", length=0)
     pages.add_legend(figure)
     return figure

@@ -251,11 +251,11 @@ def _levels(writer: Writer, findings: Findings) -> None:
     if len(rungs) == 1:
         return
     writer.page.heading(f"{findings.name}: the main metrics")
-    caption = "A figure of a whole set, such as macro-F1, has no interval. results.csv has every metric."
-    writer.figure("parameters", figures.metrics_against(findings, headline, flops=False), f"Against size. {caption}")
+    main = [metric for metric in headline if metric in shown_in("table") or metric not in shown_in("headline")]
+    writer.figure("parameters", figures.metrics_against(findings, main, flops=False), "Against size.")
     if any(rung.flops(method) > 0 for rung in rungs for method in findings.answering):
         caption = "Against the FLOPs of all annotators' training, with the models that a method starts from."
-        writer.figure("flops", figures.metrics_against(findings, headline, flops=True), caption)
+        writer.figure("flops", figures.metrics_against(findings, main[:2], flops=True), caption)
 
 
 def _ablations(writer: Writer, findings: Findings) -> None:

@@ -27,11 +27,11 @@ class Writer:
     suffix: str = ""
     written: set[epath.Path] = dataclasses.field(default_factory=set)
 
-    def figure(self, name: str, figure: Figure, caption: str, folded: bool = False) -> None:
+    def figure(self, name: str, figure: Figure, caption: str) -> None:
         png, pdf = pages.render_as(figure, ["png", "pdf"])
         storage.write_bytes(self._path("figures", name, "png"), png)
         storage.write_bytes(self._path("figures", name, "pdf"), pdf)
-        self.page.figure(png, caption, folded)
+        self.page.figure(png, caption)
 
     def table(self, name: str, records: Iterable[Record], folded: str = "", filters: Sequence[str] = ()) -> None:
         if rows := list(records):

@@ -256,7 +256,8 @@ class _Recorder:
         if self._pending is None:
             return
         metrics, self._pending = jax.device_get(self._pending), None
-        speed = float(metrics["tokens"].sum() / (time.perf_counter() - self._clock))
+        tokens = float(metrics["tokens"].sum())
+        speed = tokens / (time.perf_counter() - self._clock)
         self.restart_clock()
         self._steps, losses = [step + 1 for step in self._steps], []
         for index, (run, step) in enumerate(zip(self.runs, self._steps, strict=True)):
@@ -267,8 +268,8 @@ class _Recorder:
                     losses.append(point["loss"])
                 else:
                     self.ended[index] = _diverged(run, step, "loss or its gradient")
-        figures = {"loss": losses, "dev_nll": list(self.dev_nlls.values()), "tokens_per_second": [speed]}
-        self._advance(**{name: statistics.fmean(values) for name, values in figures.items() if values})
+        figures = {"loss": losses, "dev_nll": list(self.dev_nlls.values())}
+        self._advance(tokens, **{name: statistics.fmean(values) for name, values in figures.items() if values})
 
 
 def _diverged(run: AdapterRun, step: int, what: str) -> Diverged:
