@@ -105,8 +105,9 @@ def _print_workers(workdir: Workdir, states: list[str], workers: list[Record]) -
 
 def _time_left(workdir: Workdir, states: list[str], workers: list[Record]) -> str:
     left = [own["sweep_seconds_left"] for own in workers]
-    if not left or None in left:
-        return ""
+    if not left or None in left:  # The pace is not known until a group has ended.
+        least = max((own.get("seconds_left") or 0 for own in workers), default=0)
+        return f" At least {duration(least)} left." if least else ""
     unfinished = (cell for cell, state in zip(workdir.cells, states, strict=True) if state not in _ENDED)
     untaken = sum(all(cell.settings_id not in own["cells"] for own in workers) for cell in unfinished)
     return f" About {duration(max(left))} left" + f", besides {untaken} that no worker has" * bool(untaken) + "."

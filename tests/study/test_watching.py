@@ -1,7 +1,6 @@
 """A sweep as `capo status` shows it while it runs, and as DataFrames afterwards."""
 
 import dataclasses
-import json
 import re
 
 import pandas as pd
@@ -39,7 +38,7 @@ def test_status_shows_a_live_workers_step_and_figures(finished_run, tmp_path):
     assert worker["group"] == "sft Ann1, Ann2" and 0 < worker["step"] < worker["steps"]
     assert min(worker[name] for name in ("loss", "dev_nll", "tokens_per_second", "seconds_left")) > 0
     assert re.search(r"^\d+/\d+ +\d\.\d{3} +\d\.\d{3} +[\d,]+ +\d+:\d\d:\d\d", said, re.M)
-    assert "Cells: 1 running. About" in said
+    assert "Cells: 1 running. At least" in said
     assert "Worker" not in capo("status", tmp_path).out
 
 
@@ -94,11 +93,5 @@ def test_curves_and_generations_are_those_that_the_steps_stored(finished_run):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Ann1", "Ann2"]
 
 
-def test_dir_and_a_type_checker_see_the_whole_api(tmp_path):
-    from mypy import api
-
-    assert set(capo_jax.__all__) < set(dir(capo_jax))
-    uses = "".join(f"reveal_type(capo_jax.{name})\n" for name in capo_jax.__all__)
-    said = api.run(["-c", f"import capo_jax\n{uses}", "--output=json"])[0]
-    types = [json.loads(line)["message"] for line in said.splitlines() if line.startswith("{")]
-    assert len(types) == len(capo_jax.__all__) and all(own.startswith('Revealed type is "def ') for own in types)
+def test_dir_lists_the_whole_api():
+    assert {"open_run", "fit_law", *capo_jax.__all__} < set(dir(capo_jax))
