@@ -143,15 +143,15 @@ class Bill:
 
 
 def bills(cells: Sequence[Cell]) -> Iterator[Bill]:
-    library, owners = Library(dry=True), dict[Step, int]()
+    library, owners, of_text = Library(dry=True), dict[Step, int](), dict[Any, Any]()
     for alike in by_model(cells):
         by_hardware = collections.defaultdict(list)
         for cell in alike:
             by_hardware[cell.settings["hardware.devices"]].append(cell)
-        yield from (_bill(own, name, library, owners) for name, own in by_hardware.items())
+        yield from (_bill(own, name, library, owners, of_text) for name, own in by_hardware.items())
 
 
-def _bill(cells: Sequence[Cell], devices: str, library: Library, owners: dict[Step, int]) -> Bill:
+def _bill(cells: Sequence[Cell], devices: str, library: Library, owners: dict[Step, int], of_text: dict) -> Bill:
     experiments = {cell.number: planning.experiment_for(cell.settings, bool(devices), library) for cell in cells}
     first = experiments[cells[0].number]
     topology = planning.smallest_fitting(cells[0].settings, find_topologies(devices), library) if devices else None
@@ -164,7 +164,8 @@ def _bill(cells: Sequence[Cell], devices: str, library: Library, owners: dict[St
     bill.on_host("size", 1)
     bill.on_host("cell", len(cells))
 
-    contexts = {own.execution: forecast.context_of(own, described) for own in experiments.values()}
+    executions = {own.execution for own in experiments.values()}
+    contexts = {own: Context(forecast.NOWHERE, own._replace(described=described), True, of_text) for own in executions}
     having, done = {number: set(own.steps) for number, own in experiments.items()}, set[str]()
     for wanted, is_trial in _rounds(cells, experiments):
         graph = {step: contexts[own.execution] for step, own in reversed(wanted)}

@@ -101,8 +101,8 @@ def scored_tokens(groups: Sequence[ResponseGroup]) -> int:
     return sum(sum(map(len, group.responses)) - sum(group.given) for group in groups)
 
 
-def cost(policy: Policy, stream: RowStream) -> Record:
-    work = costs.measure(stream.visited())
+def cost(policy: Policy, stream: RowStream, work: costs.Work | None = None) -> Record:
+    work = work or costs.measure(stream.visited())
     return {"steps": stream.steps, "tokens": work.tokens, "flops": costs.flops(policy, work)}
 
 

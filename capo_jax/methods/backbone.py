@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from capo_jax import storage
 from capo_jax.console import log
 from capo_jax.data import chat
 from capo_jax.data.encoding import Codec
@@ -126,6 +127,10 @@ class LanguageModel(Value):
 
     model: Model
     codec: Codec
+
+    @functools.cached_property
+    def codec_digest(self) -> str:
+        return storage.digest(self.description[0]["codec"])
 
     def on(self, context: Context) -> "Backbone":
         return self.model.on(context)

@@ -86,6 +86,8 @@ def validate(config: ConfigDict, methods: Collection[str]) -> None:
     _check_choice("tune.metric", config.tune.metric, choices["eval.metrics"])
     if "attribution" in config.tune.metric:
         raise CapoError(f"tune.metric cannot be {config.tune.metric}, which would choose the worst caricature.")
+    if config.tune.annotators and config.tune.metric != "nll":
+        raise CapoError("tune.annotators needs tune.metric=nll, since other metrics are scored over all annotators.")
     for key in (key for key in config.tune["keys"] if not config[key] and key != "sft_continued.learning_rate"):
         raise CapoError(f"tune.keys names {key}, which is 0. Give it a value above 0 for the search to start from.")
     if config.eval.temperatures and not config.eval.samples:

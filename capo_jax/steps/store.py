@@ -94,19 +94,22 @@ class Store:
 class Context:
     """All that a group of steps is given: the finished steps, and how to use the machine.
 
-    In one that `is_dry`, steps are only counted or timed, and none has finished.
+    In one that `is_dry`, steps are only counted or timed, and none has finished. `of_text` keeps what depends on no
+    model but through its tokenizer, so a forecast shares it among sizes.
     """
 
     store: Store
     execution: Execution
     is_dry: bool = False
+    of_text: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     _kept: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once(self, key: Hashable, make: Callable[[], T], is_of_text: bool = False) -> T:
         """For what several steps of the group would each read or work out."""
-        if key not in self._kept:
-            self._kept[key] = make()
-        return self._kept[key]
+        kept = self.of_text if is_of_text else self._kept
+        if key not in kept:
+            kept[key] = make()
+        return kept[key]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,8 +21,7 @@ class Searches:
         ladder, size = self._ladders.setdefault(_apart_from(settings, *_OF_A_SIZE), {}), _apart_from(settings)
         if size not in ladder:
             first = next(cell.settings for cell in self._planned.cells if _apart_from(cell.settings) == size)
-            tried = {"data.annotators": first["tune.annotators"] or first["data.annotators"]}
-            own = Experiment(Inputs(make_config(first | tried), self._library))
+            own = Experiment(Inputs(make_config(first), self._library))
             kin = (other for other in ladder.values() if family(other.experiment) == family(own))
             smaller = [other for other in kin if _size(other.experiment) < _size(own)]
             nearest = max(smaller, key=lambda other: _size(other.experiment), default=None)

@@ -124,6 +124,7 @@ def test_a_new_person_is_learnt_better_than_from_the_base_and_the_result_stands_
     assert capsys.readouterr().out == answer["text"] + "\n"
 
 
+@pytest.mark.full
 def test_it_trains_until_held_out_nll_stops_falling_and_never_ends_above_its_start(shared, tmp_path, capsys):
     def curve(name):
         points = storage.read_records(next(tmp_path.glob(f"{name}/stages/adapted-*/*/metrics.jsonl")))
@@ -164,6 +165,7 @@ def test_three_rounds_of_corrections_lower_the_held_out_nll(shared, tmp_path, mo
     assert nlls[2][1] < nlls[0][0]
 
 
+@pytest.mark.full
 def test_correct_in_a_terminal_saves_each_answer_at_once_and_goes_on_where_it_stopped(shared, tmp_path):
     reviews = [item.inputs["review"] for item in FRESH[:3]] + ["The soup \x1b[2J was [bold]good[/bold]."]
     source, out = write_lines(tmp_path / "items.jsonl", [{"review": r} for r in reviews]), tmp_path / "out.jsonl"

@@ -65,6 +65,7 @@ def test_a_cells_clock_is_split_by_stage(capsys):
     assert stages["sft"]["compile_seconds"] > 0 and stages["capo"]["device_seconds"] > 0
 
 
+@pytest.mark.full
 def test_new_numbers_compile_nothing_and_load_nothing(tiny_model, tmp_path, caplog):
     def run(changes):
         settings = TINY | {"model.name": str(tiny_model("gpt_neox")), "methods": ["capo"], "sft.epochs": 1}

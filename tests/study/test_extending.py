@@ -48,6 +48,7 @@ def stage_names(workdir):
     return {path.name for path in (workdir / "stages").iterdir()}
 
 
+@pytest.mark.full
 def test_registered_functions_train_and_score_and_an_edit_redoes_capo_alone(finished_run, tmp_path, capsys):
     workdir = shutil.copytree(finished_run[0], tmp_path / "run")
 

@@ -46,6 +46,7 @@ def nll(results, method):
     return results.query("method == @method and metric == 'nll' and annotator == 'Ann1'").value.item()
 
 
+@pytest.mark.full
 def test_overfitting_is_warned_of_and_the_best_checkpoint_avoids_it(config, tmp_path, caplog):
     last = capo_jax.run(config(**OVERFITTING), tmp_path / "last")
     measured = dev_nlls(tmp_path / "last")
@@ -75,6 +76,7 @@ def test_the_best_checkpoint_outlives_a_kill(tiny_model, tmp_path):
     assert nll(capo_jax.open_run(tmp_path).results, "sft") == pytest.approx(min(measured), abs=1e-4)
 
 
+@pytest.mark.full
 def test_sft_can_start_from_the_pooled_model(config, tmp_path):
     more = {"methods": ("sft_pooled", "sft"), "sft.init": "pooled", "sft.epochs": 2}
     capo_jax.run(config(**more), tmp_path)

@@ -168,6 +168,7 @@ def starts(predictions):
     return [prediction["greedy"]["text"].split("\n")[0] for prediction in predictions]
 
 
+@pytest.mark.full
 def test_explainers_get_the_predicted_label_and_only_an_oracle_the_true_one(planted_run, tiny_model, tmp_path):
     source = write_planted(tmp_path / "spoilt.csv", spoil_test=True)
     methods = ("passport", "posthoc", "posthoc_oracle", "prefix_bridge")

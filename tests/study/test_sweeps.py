@@ -187,7 +187,8 @@ def test_wandb_being_down_ends_nothing(tmp_path, monkeypatch, caplog):
     assert [row["sft/A/step"] for run in support.wandb_runs(tmp_path) for row in run["history"]] == [1]
 
 
-@pytest.mark.parametrize("fate", ["stalled", pytest.param("killed", marks=pytest.mark.full)])
+@pytest.mark.parametrize("fate", ["stalled", "killed"])
+@pytest.mark.full
 def test_two_workers_end_as_one_does(fate, finished_run, tiny_model, tmp_path):
     """Both cells need the SFT stage that the first worker is in when it goes silent."""
     config = support.sweep_file(tmp_path, tiny_model("llama"), axis("capo.beta", [0.1, 0.5]))

@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from capo_jax import storage
 from capo_jax.data import packing
 from capo_jax.data.contrasts import ContrastPolicy
 from capo_jax.data.corpus import Item
@@ -39,6 +41,11 @@ class Examples(Value):
     contrasts: ContrastPolicy | None = None
     swaps: Swaps | None = None
     samples: Sampled | None = None
+
+    @functools.cached_property
+    def text_digest(self) -> str:
+        """The same for all models that have one tokenizer."""
+        return storage.digest(self.description[0] | {"model": self.model.codec_digest})
 
     def make(self) -> tuple[list[Example], dict[str, int]]:
         """With counts of the targets and pairs, and of what was cut to fit."""

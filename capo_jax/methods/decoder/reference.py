@@ -63,15 +63,15 @@ class Reference(Step):
 
     def cost(self, context: Context) -> Record:
         """Counted once for the passes of all models over the same texts."""
-        texts = self.speaker.model, self.samples, self.speaker.embeddings, *(own.items.digest for own in self.voices)
-        return context.once(texts, lambda: self._count(context))
+        model, length = self.speaker.model, context.execution.row_length
+        texts = model.codec_digest, self.samples, self.speaker.embeddings, *(own.items.digest for own in self.voices)
+        work = context.once((texts, length), lambda: self._work(context, length), is_of_text=True)
+        return {"tokens": work.tokens, "flops": costs.flops(model.on(context).policy, work, training=False)}
 
-    def _count(self, context: Context) -> Record:
-        length, policy = context.execution.row_length, self.speaker.model.on(context).policy
+    def _work(self, context: Context, length: int) -> costs.Work:
         pieces = [piece for group in self.response_groups(context).values() for piece in packing.split(group, length)]
         rows = (packing.lay_out([pieces[i] for i in row], length) for row in packing.assign(pieces, length))
-        work = costs.measure(rows)
-        return {"tokens": work.tokens, "flops": costs.flops(policy, work, training=False)}
+        return costs.measure(rows)
 
 
 def _unpadded(group: ResponseGroup, logprobs: Sequence[list[float]]) -> list[list[float]]:

@@ -25,7 +25,7 @@ from capo_jax.models.axes import Tree
 from capo_jax.steps.step import Step, title_of
 from capo_jax.steps.store import Attempt, Context
 from capo_jax.storage import Record
-from capo_jax.training import meshes
+from capo_jax.training import costs, meshes
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.inference import Runner
 from capo_jax.training.loop import AdapterRun
@@ -105,7 +105,8 @@ class Train(Step):
             logprobs = reference.read(context) if reference else None
             return self.examples.rows(context, self.prefers, logprobs, self.keeps_equal)
 
-        return context.once((self.examples, reference, self.prefers, self.keeps_equal), make)
+        layout = self.prefers, self.keeps_equal, context.execution.contrast_slots
+        return context.once((self.examples.text_digest, reference, *layout), make, is_of_text=True)
 
     def counts(self, context: Context) -> dict[str, int]:
         counts = self.examples.checked(context)[1]
@@ -115,8 +116,9 @@ class Train(Step):
 
     def cost(self, context: Context) -> Record:
         stream, policy = self.optimizer.stream(self.rows(context)), self.model.on(context).policy
-        key = "cost", id(stream.rows), stream.seed, stream.epochs, stream.rows_per_step
-        return context.once(key, lambda: adapter_runs.cost(policy, stream))
+        key = "work", id(stream.rows), stream.epochs % 1 and stream.seed, stream.epochs  # Whole epochs see every row.
+        work = context.once(key, lambda: costs.measure(stream.visited()), is_of_text=True)
+        return context.once((key, stream.steps, policy), lambda: adapter_runs.cost(policy, stream, work))
 
     @classmethod
     def run(cls, attempts: Sequence[Attempt["Train"]], context: Context) -> Iterator[Record | CapoError]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from capo_jax import storage
 from capo_jax.console import listed, log
-from capo_jax.errors import CapoError, Diverged, Hopeless, RunError
+from capo_jax.errors import CapoError, Diverged, Hopeless, RunError, unknown
 from capo_jax.evaluation.item_scores import EVERYONE
 from capo_jax.evaluation.metrics.table import METRICS
 from capo_jax.methods.decoder.train import Train
@@ -80,6 +80,8 @@ def tuned_keys(experiment: Experiment) -> dict[Trained, tuple[str, ...]]:
     for control in (method for method in methods if method.start and not method.prefers):
         if found[control] or any(own for method, own in found.items() if method.control == control):
             found[control] = (_CONTROL_RATE, *(key for key in found[control] if not key.endswith("learning_rate")))
+    if strangers := [name for name in cell.config.tune.annotators if name not in cell.annotators]:
+        raise unknown("target in tune.annotators", strangers[0], cell.annotators)
     if not cell.held_out("dev"):
         raise CapoError(f"tune.keys needs dev items, and {cell.corpus.name} has none. Set data.folds=10.")
     return {method: own for method, own in found.items() if own}
@@ -176,7 +178,7 @@ class Search:
         return self.experiment.config.tune.metric if method in self.experiment.methods else "nll"
 
     def _steps(self, method: Trained, cell: Inputs) -> list[Step]:
-        return [*method.steps(cell)] if self._metric(method) == "nll" else [Experiment(cell).score_of(method, "dev")]
+        return _tried(method, cell) if self._metric(method) == "nll" else [Experiment(cell).score_of(method, "dev")]
 
     def _racing(self, steps: list[Step], leader: _Trial | None) -> list[Step]:
         """Each adapter is told the curve of the leader's adapter of the same annotator."""
@@ -241,7 +243,15 @@ def likely_rounds(experiment: Experiment) -> Iterator[list[Step]]:
         wider = [tuple(2 * part for part in point) for point in first[1:]][: most - len(first)]
         for points in filter(None, (first, wider)):
             settings = ({key: _value(cell, key, own) for key, own in zip(keys, p, strict=True)} for p in points)
-            yield with_needs(step for own in settings for step in method.steps(cell.having({method.name: own})))
+            yield with_needs(step for own in settings for step in _tried(method, cell.having({method.name: own})))
+
+
+def _tried(method: Trained, cell: Inputs) -> list[Step]:
+    """Its models of `tune.annotators`, or of everyone."""
+    names = cell.config.tune.annotators
+    if not (steps := [step for step in method.steps(cell) if not names or step.owner in (*names, EVERYONE)]):
+        raise CapoError(f"{method.name} has a model for none of tune.annotators.")
+    return list(steps)
 
 
 def _start(cell: Inputs, key: str) -> float:

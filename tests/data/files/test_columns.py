@@ -150,6 +150,7 @@ def test_a_dump_reads_back(tmp_path, capsys):
     assert corpus(tmp_path / "dump.jsonl").splits == load_corpus("demo").splits
 
 
+@pytest.mark.full
 def test_labels_alone_train_and_are_reported(tiny_model, tmp_path, capsys):
     rows = [
         [i.id, i.inputs["review"], a.annotator, a.label]
