@@ -63,7 +63,7 @@ def edited(monkeypatch):
         (("data/packing.py", "A prompt with {len", "One prompt with {len"), set()),  # The text of an error.
         (("methods/backbone.py", '"Loading %s"', '"Reading %s"'), set()),
         (("report/page.py", "Scaling report", "Report"), set()),
-        (("cli/runs.py", "All metrics are in", "See"), set()),
+        (("cli/runs.py", "would drop cell", "drops cell"), set()),
         (("console.py", "_NAMES_SHOWN = ", "_NAMES_SHOWN = 1 + "), set()),
     ],
 )

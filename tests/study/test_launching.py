@@ -199,7 +199,8 @@ def test_a_flag_that_only_gcloud_alpha_has_is_given_to_that(tmp_path, monkeypatc
 @pytest.mark.parametrize("key", ["data.source", "data.metadata", "eval.source"])
 def test_a_local_file_is_refused_for_a_slice(key, tmp_path, capsys):
     (path := tmp_path / "data.csv").write_text("text,annotator,label,split\nSoup.,A,good,train\nSoup.,B,bad,train\n")
-    assert cli.main([*TPU, "--config.data.source=gs://bucket/data.csv", f"--config.{key}={path}", "--dry-run"]) == 2
+    settings = ["--config.data.source=gs://bucket/data.csv", f"--config.{key}={path}", "--config.data.annotators=A"]
+    assert cli.main([*TPU, *settings, "--dry-run"]) == 2
     assert f"{path} is on this machine" in capsys.readouterr().err
 
 
