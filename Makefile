@@ -23,9 +23,9 @@ lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/mypy
 	$(TEST_VENV)/bin/lint-imports --no-cache
 
-# One case of each kind.
+# One case of each kind. Tiny models take longer to compile than to run, so their machine code is not optimised.
 test: lint
-	$(PYTEST) $(TWO_WORKERS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(PYTEST) $(TWO_WORKERS)
 
 # Adds the matrices, real weights, fresh installs, Slurm and the browser. docs/development.md says what they need.
 test-full: lint

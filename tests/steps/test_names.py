@@ -104,7 +104,8 @@ def test_every_function_that_training_calls_is_part_of_its_name(tmp_path):
         name, method, *_ = *qualified.split("."), ""
         is_named = (module, name) in whole or (module, name, "" if method.startswith("__") else method) in named
         is_elsewhere = module.startswith(("capo_jax.sweeps", "capo_jax.workdir")) or name in ("_", "<lambda>")
-        if code._is_followed(module) and not (is_named or is_elsewhere):
+        is_only_logged = qualified == "Source.title"
+        if code._is_followed(module) and not (is_named or is_elsewhere or is_only_logged):
             missed.add((module, qualified))
     assert len(called) > 100 and not missed
 

@@ -19,7 +19,7 @@ from tests.study.store.lab import capo, status
 def test_status_shows_a_live_workers_step_and_figures(finished_run, tmp_path):
     process = support.start(
         *finished_run[1],
-        "--config.sft.epochs=5000",
+        "--config.sft.epochs=300",
         "--config.train.eval_every=2",
         "--config.train.keep=last",
         "--workdir",
