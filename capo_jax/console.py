@@ -57,10 +57,10 @@ def compact(count: float) -> str:
     return f"{count:g}"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], shown: int = _NAMES_SHOWN) -> str:
     """The first few, and how many more there are."""
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    more = len(names) - shown
+    return ", ".join(names[:shown]) + f" and {more:,} more" * (more > 0)
 
 
 def duration(seconds: float) -> str:

@@ -49,8 +49,8 @@ def _print_groups(found: Sequence[Bill]) -> None:
     rows = [
         [
             number,
-            "trials of " * is_trial + listed([*{s.role: 0 for s in steps}]),
-            listed([*map(str, cells)]),
+            "trials of " * is_trial + listed([*{s.role: 0 for s in steps}], 2),
+            "" if is_trial else listed([*map(str, cells)]),
             len(steps),
         ]
         for number, (steps, cells, is_trial) in enumerate(groups, start=1)

@@ -141,7 +141,8 @@ def with_needs(steps: Iterable[Step]) -> list[Step]:
 def title_of(steps: Sequence[Step]) -> str:
     """Of a group, for its progress."""
     roles, owners = (list(dict.fromkeys(getattr(step, name) for step in steps)) for name in ("role", "owner"))
-    return f"{listed(roles)} {listed(owners)}".strip() + f" ({len(steps)} together)" * (len(steps) > len(owners))
+    together = f" ({len(steps)} together)" * (len(steps) > len(owners))
+    return f"{listed(roles, 2)} {listed(owners, 4)}".strip() + together
 
 
 def _differences(ours: Any, theirs: Any, path: str) -> Iterator[str]:
