@@ -48,10 +48,11 @@ class Library:
         dry: Names a model by its name and not by its weights, which are then never fetched. Steps are shared just as
             in a real run, under other names.
         given: A corpus to use in the place of `data.source`.
+        keeps_leaks: Keeps the dev and test items whose inputs stand in train too.
     """
 
-    def __init__(self, dry: bool = False, given: Corpus | None = None) -> None:
-        self.dry, self.given = dry, given
+    def __init__(self, dry: bool = False, given: Corpus | None = None, keeps_leaks: bool = False) -> None:
+        self.dry, self.given, self.keeps_leaks = dry, given, keeps_leaks
         self.corpus, self.source = functools.cache(self._corpus), functools.cache(self._source)
         self.encoder, self.codec = functools.cache(self._encoder), functools.cache(self._codec)
 
@@ -65,7 +66,7 @@ class Library:
             if not corpus.task.needs_explanation:
                 raise CapoError(f"data.order is explanation_first, but not every label of {corpus.name} is explained.")
             corpus = dataclasses.replace(corpus, task=dataclasses.replace(corpus.task, explains_first=True))
-        return corpus if self.given else corpus.without_leaks()
+        return corpus if self.given or self.keeps_leaks else corpus.without_leaks()
 
     def _source(self, name: str, revision: str = "") -> Source:
         return dataclasses.replace(find_source(name, revision), dry=self.dry)

@@ -22,7 +22,7 @@ from capo_jax.methods.adapter_runs import read_weights
 from capo_jax.methods.backbone import Backbone, codec_options, make_codec, make_tokenizer
 from capo_jax.methods.decoder.decoding import generate_outputs
 from capo_jax.methods.decoder.label_choice import label_probabilities
-from capo_jax.methods.inputs import Inputs
+from capo_jax.methods.inputs import Inputs, Library
 from capo_jax.models.adapters import blend, for_annotators
 from capo_jax.models.axes import Tree
 from capo_jax.models.sources import Source
@@ -86,11 +86,10 @@ class TrainedCell:
         places = {key: place for key, (place, _) in fingerprints.sources(self.record.get("fingerprints", {})).items()}
         found = {key: place for key, place in places.items() if epath.Path(place).exists()}
         fixed = {"fairness.swaps": "", "fairness.weight": 0.0}  # Nothing that is read from here has that term.
-        inputs = Inputs(
-            make_config(flatten(self.config) | found | fixed, is_stored=True), tuned=self.record.get("tuned", {})
-        )
-        splits = ("train",) if migration.is_old(self.record["fingerprints"]) else self.record["data"]  # It kept leaks.
-        if any(inputs.corpus.digests[split] != self.record["data"][split] for split in splits):
+        config = make_config(flatten(self.config) | found | fixed, is_stored=True)
+        library = Library(keeps_leaks=migration.is_old(self.record["fingerprints"]))  # As its stored features do.
+        inputs = Inputs(config, library, tuned=self.record.get("tuned", {}))
+        if inputs.corpus.digests != self.record["data"]:
             raise CapoError(f"{self.config.data.source} has changed since {self.cell.root} ran on it.")
         return inputs
 

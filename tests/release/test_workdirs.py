@@ -54,7 +54,7 @@ def test_it_opens_and_reports_with_every_figure_as_it_was(name, workdir, stored)
     assert tables(workdir) == released
 
 
-@some("run", of=[name for name in NAMES if name != "labels"])
+@some("run", "rivals", of=[name for name in NAMES if name != "labels"])
 def test_it_generates_the_same_answers(name, workdir, stored):
     assert_generates(workdir, name, stored)
 
