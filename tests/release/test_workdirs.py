@@ -72,7 +72,8 @@ def test_merged_and_cleaned_it_keeps_its_results_and_its_models(name, workdir, s
 def test_a_run_there_keeps_every_earlier_result_and_model(name, workdir, stored):
     released = tables(workdir)
     said = capo(*stored["arguments"]).err
-    assert "an earlier release stored it" in said
+    is_run = stored["arguments"][0] == "run"  # Today's defaults give a sweep new cells, which redo nothing.
+    assert ("an earlier release stored it" in said) == is_run
     capo("clean", workdir, "--yes")
     for own, rows in tables(workdir).items():
         assert rows[: len(released[own])] == released[own]
