@@ -3,7 +3,7 @@
 import dataclasses
 
 from capo_jax.data.builders import NAMES, load_corpus
-from capo_jax.data.corpus import Annotation, Corpus, annotators_of, text_key
+from capo_jax.data.corpus import Annotation, Corpus, annotators_of
 from capo_jax.data.files.names import person_key
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.errors import CapoError
@@ -37,11 +37,8 @@ def tested_on(corpus: Corpus, source: str, options: ReadOptions) -> Corpus:
         raise CapoError(f"{place} has none of the annotators of {corpus.name}. Its first is {everyone[0]!r}.")
 
     items = [item._replace(inputs={name: item.inputs[name] for name in task.input_names}) for item in items]
-    seen = {text_key(item.inputs[name] for name in task.input_names) for item in corpus.splits["train"]}
-    counts = {
-        "items have the text of a training item": sum(text_key(item.inputs.values()) in seen for item in items),
-        "annotators are unseen in training, so they have no model": len(set(everyone) - known),
-    }
-    warnings = [*other.notes.get("warnings", []), *(f"{count} {what}." for what, count in counts.items() if count)]
+    warnings = [*other.notes.get("warnings", [])]
+    if unseen := len(set(everyone) - known):
+        warnings.append(f"{unseen} annotators are unseen in training, so they have no model.")
     notes = {**corpus.notes, "warnings": [*corpus.notes.get("warnings", []), *(f"{place}: {w}" for w in warnings)]}
     return dataclasses.replace(corpus, splits={**corpus.splits, "test": tuple(items)}, notes=notes)

@@ -30,7 +30,8 @@ def band_rows(
         own = scores[scores.annotator.isin(band.index)]
         span = "-".join(map(str, sorted({band.min(), band.max()})))
         for (method, baseline, metric), found in ScoreTable(own, metrics=metrics).each(pairs):
-            both = set(own.annotator[own.method == method]) & set(own.annotator[own.method == baseline])
+            scored = own.dropna(subset=metric)
+            both = set(scored.annotator[scored.method == method]) & set(scored.annotator[scored.method == baseline])
             place = {"items labelled": span, "median": float(band.median()), "annotators": len(both)}
             yield place | {"comparison": f"{method} - {baseline}", "metric": metric} | gains.columns(found)
 

@@ -37,7 +37,8 @@ def test_a_revision_is_an_axis_and_is_recorded_and_exported(hub, tmp_path):
     latest, early = (cell.record() for cell in Workdir.open(tmp_path / "run").cells)
     assert (early["model"]["revision"], early["model"]["commit"]) == ("step1", COMMITS["step1"])
     assert latest["model"]["weights"] != early["model"]["weights"]
-    assert not {*latest["stages"]} & {*early["stages"]}
+    shared = {*latest["stages"]} & {*early["stages"]}
+    assert [name.partition("-")[0] for name in shared] == ["score"] * 2  # Of the humans, and of the best labels.
 
     branches["step1"] = COMMITS["main"]  # The run keeps to the commit that it had.
     out = tmp_path / "out"

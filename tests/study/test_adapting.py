@@ -161,7 +161,8 @@ def test_three_rounds_of_corrections_lower_the_held_out_nll(shared, tmp_path, mo
         nlls.append(adapt(start, "Ann3", out, tmp_path / f"E{turn}"))
         start, method = tmp_path / f"E{turn}", "capo"
     curve = storage.read_records(next(start.glob("stages/adapted-*/*/metrics.jsonl")))
-    assert curve[0]["pairs"] > 0 and curve[0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
+    first = next(point for point in curve if "loss" in point)
+    assert first["pairs"] > 0 and first["rewards/margins"] == pytest.approx(0, abs=1e-4)
     assert nlls[2][1] < nlls[0][0]
 
 

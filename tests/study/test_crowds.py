@@ -80,10 +80,12 @@ def test_a_crowd_is_summarised_by_how_much_each_wrote(ran):
 @pytest.mark.full
 def test_the_report_draws_the_bands(ran):
     assert cli.main(["report", str(ran[0])]) == 0
-    bands = pd.read_csv(ran[0] / "report/tables/crowd-0.csv").query("metric == 'attribution'")
+    bands = pd.read_csv(ran[0] / "report/tables/crowd-0.csv")
     scores = pd.read_csv(ran[0] / "scores.csv").query("method == 'capo' and annotator != 'all'")
-    assert bands.annotators.sum() == scores.annotator.nunique()
-    assert bands["median"].is_monotonic_increasing
+    for metric in "nll", "attribution":
+        own = bands[bands.metric == metric]
+        assert own.annotators.sum() == scores.dropna(subset=metric).annotator.nunique() > 0
+        assert own["median"].is_monotonic_increasing
     assert (ran[0] / "report/figures/crowd-0.png").exists()
 
 

@@ -129,7 +129,8 @@ def test_another_file_is_scored_as_test_by_the_models_already_trained(config, tm
     assert trained[0] == trained[1]
     capo_jax.run(other, tmp_path / "run")
     scored = {(row["split"], row["item"]) for row in read_table(tmp_path / "run/scores.csv") if row["nll"]}
-    assert {item for split, item in scored if split == "test"} == {f"later-{index}" for index in range(12)}
+    leak = "later-6"  # Its text stands in train.
+    assert {item for split, item in scored if split == "test"} == {f"later-{index}" for index in range(12)} - {leak}
     assert {item.split("-")[0] for split, item in scored if split == "dev"} == {"dev"}
 
 

@@ -70,7 +70,7 @@ def test_afterwards_models_answer_and_export_and_an_ablation_starts_from_the_kep
 def test_afterwards_the_report_has_its_curves(trained):
     capo("clean", trained, "--yes")
     capo("report", trained)
-    assert (trained / "report/figures/curves.png").exists()
+    assert "demo: training" in (trained / "report/index.html").read_text()
 
 
 def test_a_leased_stage_is_left_alone(trained):
