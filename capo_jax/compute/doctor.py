@@ -229,7 +229,7 @@ class _Trial:
         def values(trial: _Trial) -> tuple:
             state, metrics = trial.stepped
             moment = [state.optimizer.arrays[str(1 + place)] for place in range(len(jax.tree.leaves(state.weights)))]
-            return metrics["loss"], jax.device_put(moment, axes.replicated(trial.mesh))
+            return metrics["loss"], meshes.resharded(moment, axes.replicated(trial.mesh))
 
         return _error(values(self), values(other))
 

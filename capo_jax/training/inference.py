@@ -246,7 +246,7 @@ def _generate(
     def moved(weights: Tree) -> Tree:
         if decoder.mesh == first.mesh:
             return weights
-        return jax.device_put(weights, axes.shardings(placement.shapes_on(decoder.mesh, first.policy.model, weights)))
+        return meshes.resharded(weights, axes.shardings(placement.shapes_on(decoder.mesh, first.policy.model, weights)))
 
     decoder = dataclasses.replace(decoder, base=moved(decoder.base))
     outputs: dict[int, list[Continuation]] = {}

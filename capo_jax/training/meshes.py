@@ -81,6 +81,15 @@ def microbatches(batch: Tree, parts: int) -> Tree:
     return jax.tree.map(split, batch)
 
 
+def resharded(tree: Tree, shardings: Tree) -> Tree:
+    """By one program. `jax.device_put` starts one for each leaf, and between CPU processes a long queue deadlocks."""
+    return jax.jit(_unchanged, out_shardings=shardings)(tree)
+
+
+def _unchanged(tree: Tree) -> Tree:
+    return tree
+
+
 def put_replicated(tree: Tree, mesh: Mesh) -> Tree:
     """Arrays that every process has alike."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(axes.replicated(mesh), np.asarray(x)), tree)

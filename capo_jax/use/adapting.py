@@ -129,7 +129,7 @@ def _start(trained: TrainedCell, annotator: str, method: str) -> tuple[str, Call
         mean, rank = trained.blended({name: 1 / len(names) for name in names}, method), trained.config.lora.rank
         if rank and len(names) > 1 and EVERYONE not in models:
             mesh = trained.backbone.mesh
-            return meshes.put_replicated(reduced(jax.device_get(jax.device_put(mean, replicated(mesh))), rank), mesh)
+            return meshes.put_replicated(reduced(jax.device_get(meshes.resharded(mean, replicated(mesh))), rank), mesh)
         return mean
 
     return description, weights, any("embeddings" in model for model in models.values())

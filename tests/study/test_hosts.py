@@ -132,6 +132,27 @@ def test_two_processes_resume_to_an_earlier_best_and_save_by_the_first_ones_cloc
     assert [path.name for path in tmp_path.glob("*/step-*")] == ["step-2", "step-2"]
 
 
+MANY_LEAVES = """
+import jax, numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from capo_jax.models import axes
+from capo_jax.training import hosts, meshes
+hosts.connect()
+
+split = NamedSharding(meshes.make_mesh(fsdp=4), PartitionSpec("fsdp"))
+leaves = [jax.make_array_from_callback((8,), split, (np.arange(8) + start).__getitem__) for start in range(120)]
+for _ in range(5):
+    whole = meshes.resharded(leaves, axes.replicated(meshes.make_mesh(data=4)))
+print("Sum:", np.sum(jax.device_get(whole)))
+"""
+
+
+def test_two_processes_gather_more_leaves_than_xla_queues_programs():
+    with two_hosts(MANY_LEAVES, start=start_script) as processes:
+        for process in processes:
+            assert f"Sum: {120 * 28 + 8 * sum(range(120))}" in support.finish(process, timeout=200).stdout
+
+
 SLOW_AND_THEN_STUCK = """
 import time, jax
 from capo_jax.training import hosts
