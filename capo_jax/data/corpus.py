@@ -53,6 +53,16 @@ def keeping(items: Iterable[Item], is_kept: Callable[[Item, str], bool]) -> tupl
     return tuple(item._replace(annotations=own) for item, own in kept if own)
 
 
+def covering(items: Iterable[Item], annotators: Iterable[str], count: int, seed: int) -> set[str]:
+    """The ids of a seeded draw in which each annotator has at least `count` items, or all that they have."""
+    left, drawn = collections.Counter(dict.fromkeys(annotators, count)), set()
+    for item in sorted(items, key=lambda item: seeds.derive(seed, "covering", item.id)):
+        if any(left[name] > 0 for name in annotators_of([item])):
+            drawn.add(item.id)
+            left.subtract(annotators_of([item]))
+    return drawn
+
+
 def removal_warning(removed: int, annotators: int) -> list[str]:
     warning = (
         f"Removing {removed} of {annotators} annotators is more than {SAFE_REMOVAL:.0%}, "

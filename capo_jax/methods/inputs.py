@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from ml_collections import ConfigDict
@@ -11,7 +11,7 @@ from capo_jax import storage
 from capo_jax.data import crowds
 from capo_jax.data.builders import load_corpus
 from capo_jax.data.contrasts import ContrastPolicy
-from capo_jax.data.corpus import Corpus, Item, keeping
+from capo_jax.data.corpus import Corpus, Item, covering, keeping
 from capo_jax.data.encoding import Codec
 from capo_jax.data.files.options import ReadOptions
 from capo_jax.data.other_source import tested_on
@@ -201,8 +201,18 @@ class Inputs:
 
     def held_out(self, split: str, annotator: str = EVERYONE) -> Items:
         if (key := ("held out", split)) not in self.remembered:
-            self.remembered[key] = by_owner(self.corpus.splits[split][: self.config.eval.max_items or None])
+            self.remembered[key] = by_owner(self.scored(self.corpus, split))
         return self.remembered[key].get(annotator, Items())
+
+    def scored(self, corpus: Corpus, split: str) -> Sequence[Item]:
+        """Of a held-out split of the cell's corpus, or of a part of that corpus."""
+        config, written = self.config, self.whole_corpus.annotations_written
+        ours, theirs = (own.splits[split][: config.eval.max_items or None] for own in (self.corpus, corpus))
+        if not config.eval.per_annotator:
+            return theirs
+        targets = [name for name in self.annotators if written[name] >= config.data.min_annotations]
+        drawn = covering(ours, targets, config.eval.per_annotator, config.data.split_seed)
+        return [item for item in theirs if item.id in drawn]
 
     @functools.cached_property
     def _name(self) -> tuple[str, str]:

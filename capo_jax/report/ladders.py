@@ -27,7 +27,7 @@ from capo_jax.workdir.results import Results
 AMOUNT_KEYS = ("data.per_annotator", "data.train_fraction")
 # Settings that change the question. They make another ladder, as amounts of data do, and are never tuned.
 _QUESTION_KEYS = (
-    *("data.annotators", "data.max_items", "data.folds", "eval.max_items"),
+    *("data.annotators", "data.max_items", "data.folds", "eval.max_items", "eval.per_annotator"),
     *("data.exclude", "data.validated_only", "data.split_seed", "data.label_column", "data.input_columns"),
     *("eval.temperature", "data.max_prompt_tokens", "data.max_response_tokens", "eval.source", "model.revision"),
     *("data.min_annotations", "adapt.annotations", "fairness.swaps", "fairness.weight", "capo.max_cost"),

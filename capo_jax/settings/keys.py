@@ -144,6 +144,11 @@ KEYS: dict[str, tuple[Any, str]] = {
     ),
     "eval.splits": (("dev",), "The splits to score. Add `test` once the settings are fixed."),
     "eval.max_items": (0, "Score the first so many held-out items. 0 scores all."),
+    "eval.per_annotator": (
+        0,
+        "Score a random draw of held-out items, in which each annotator with a model has at least so many. "
+        "`data.split_seed` draws it. 0 scores all.",
+    ),
     "eval.samples": (4, "The sampled texts for each item. With 0 nothing is decoded, and only likelihoods are scored."),
     "eval.temperature": (1.0, "The temperature of those samples."),
     "eval.temperatures": ((), "More temperatures, for a curve of attribution against NLL. Each decodes again."),

@@ -49,7 +49,7 @@ _MAY_BE_ZERO = {
         "classifier.weight_decay",
     ),
     *("passport.gamma", "passport.soft_weight", "edo.coefficient", "edo.l2", "sft.epochs"),
-    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations", "data.per_annotator"),
+    *("hardware.cpus", "hardware.memory_gib", "data.min_annotations", "data.per_annotator", "eval.per_annotator"),
     *("adapt.annotations", "adapt.learning_rate", "fairness.weight", "capo.max_cost", "eval.samples"),
     *("capo_nce.nll_weight", "simpo.margin", "optimizer.b1", "optimizer.b2"),
     *("capo.nll_weight", "capo.tolerance", "sft_continued.learning_rate", "optimizer.warmup", "optimizer.weight_decay"),

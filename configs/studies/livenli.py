@@ -1,6 +1,5 @@
 """LiveNLI's crowd of 48, with Pythia-14m: one adapter each, against one shared model."""
 
-from capo_jax.configs.studies.pythia import AS_STUDIED
 from ml_collections import ConfigDict
 
 from capo_jax import load_config
@@ -10,5 +9,5 @@ def get_config() -> ConfigDict:
     data = {"data.source": "livenli", "data.folds": 5, "capo.max_contrasts": 3}  # A fifth of the items are test.
     model = {"model.name": "EleutherAI/pythia-14m", "model.dtype": "float32", "eval.encoder": ""}
     methods = ("sft_pooled", "sft", "capo", "sft_shared", "capo_shared")
-    schedule = {"train.checkpoint_every": 200, "train.eval_every": 1000, "eval.splits": ("test",), "eval.samples": 2}
-    return load_config("varierr", AS_STUDIED | data | model | schedule | {"methods": methods, "train.keep": "last"})
+    scoring = {"eval.splits": ("test",), "eval.samples": 2}
+    return load_config("varierr", data | model | scoring | {"methods": methods})

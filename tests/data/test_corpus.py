@@ -2,6 +2,7 @@ import pytest
 
 from capo_jax.data import demo
 from capo_jax.data.builders import load_corpus
+from capo_jax.data.corpus import covering, keeping
 from capo_jax.data.public import DATA_SETS
 
 
@@ -57,3 +58,14 @@ def test_amounts_for_each_annotator_are_exact_and_nested_and_keep_their_contrast
         "Ann4": 400,
     }
     assert corpus.per_annotator(401, 0) == corpus.per_annotator(0, 0) == corpus
+
+
+def test_a_covering_draw_reaches_a_rare_annotator_and_takes_no_more_than_is_needed():
+    every = load_corpus("demo").splits["train"]
+    late = {item.id for item in every[-9:]}
+    items = keeping(every, lambda item, name: name == ("Ann2" if item.id in late else "Ann1"))
+    drawn = covering(items, ["Ann1", "Ann2"], 5, seed=0)
+    assert (len(drawn & late), len(drawn - late)) == (5, 5)
+    assert drawn < covering(items, ["Ann1", "Ann2"], 20, seed=0) > late
+    assert drawn == covering(items[::-1], ["Ann1", "Ann2"], 5, seed=0) != covering(items, ["Ann1", "Ann2"], 5, seed=1)
+    assert covering(items, ["Ann2"], 5, seed=0) == drawn & late

@@ -90,8 +90,9 @@ class Trained(Decoding):
 
     @once_for_the_data
     def owned(self, cell: Inputs, split: str) -> dict[str, Items]:
-        held_out = self.corpus(cell).splits[split][: cell.config.eval.max_items or None]
-        return by_owner(list(self.items(cell.seen_by(self.name))) if split == "train" else held_out)
+        if split == "train":
+            return by_owner(list(self.items(cell.seen_by(self.name))))
+        return by_owner(cell.scored(self.corpus(cell), split))
 
     @once_a_cell
     def step(self, cell: Inputs, owner: str) -> Train:
