@@ -50,7 +50,7 @@ class Faults:
 
 def _falls_short(matched: Collection[Record], name: str) -> bool:
     """A baseline whose NLL is the higher does not: its target then has no cost to match."""
-    if not matched:
+    if not matched or not METHODS[name].matches:
         return False
     target = f"dev_nll_of_{METHODS[name].matches}"
     gaps = [max(own[target] - own["dev_nll"], 0) for own in matched if target in own]

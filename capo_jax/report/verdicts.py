@@ -68,6 +68,7 @@ def _of_method(findings: Findings, ladder: Ladder, pairs: Sequence[tuple[str, st
     judged = [
         _judged(rows[(rows.metric == metric) & (rows.control == control)], metric, method, control)
         for metric, control in controls.items()
+        if metric == "nll" or any(rung.estimate(metric, method) for rung in ladder.rungs)
     ]
     sentences = judged[:1]
     for rival in (name for name in unmatched[1:] if name != "sft"):  # The first has gone on from SFT.

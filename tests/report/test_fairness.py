@@ -1,5 +1,6 @@
 """What the report and the printed table refuse to claim, from simulated results."""
 
+import math
 import re
 
 import pytest
@@ -78,6 +79,24 @@ def test_a_baseline_that_missed_capos_cost_is_not_beaten(tmp_path, matched, is_b
     sentence = verdict(simulate(tmp_path, CELL, lambda *_: 0.2, record=lambda _: {"receipt": receipt}))
     assert ("CAPO's attribution is higher" in sentence) == is_beaten
     assert ("sft_matched did not reach the dev NLL of capo" in sentence) != is_beaten
+
+
+def test_the_shrunk_baseline_has_no_cost_to_match_and_can_be_beaten(tmp_path):
+    receipt = {"methods": {"sft_shrunk": {"matched": {"A": {"personal_share": 0.9, "dev_nll": 1.0}}}}}
+    cells = grid(sizes("f", 1e6), [{"methods": ("sft_continued", "sft_shrunk", "capo")}])
+    findings = simulate(
+        tmp_path, cells, shifts=lambda *_: {("capo", "nll"): -0.2}, record=lambda _: {"receipt": receipt}
+    )
+    assert "Compared with sft_shrunk, its held-out NLL is better" in verdict(findings)
+    assert "did not reach" not in verdict(findings)
+
+
+def test_a_ladder_that_decoded_nothing_is_not_judged_by_attribution(tmp_path):
+    def shifts(settings, _):
+        return {} if settings["capo.max_cost"] else {(name, "attribution"): math.nan for name in settings["methods"]}
+
+    findings = simulate(tmp_path, grid(sizes("f", 1e6), axis("capo.max_cost", [0.0, 0.05])), shifts=shifts)
+    assert ["attribution" in verdicts.verdict(findings, ladder) for ladder in findings.ladders] == [False, True]
 
 
 def seeds(*splits):
