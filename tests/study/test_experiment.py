@@ -107,6 +107,7 @@ OTHER_VALUES = {
     "capo.contrast_source": "both",
 }
 NEEDED_BESIDE = {
+    "eval.per_annotator": {"eval.max_items": 0},
     "capo.samples": {"capo.contrast_source": "both"},
     "simpo.margin": {"capo.loss": "simpo"},
     "token_dpo.decay": {"capo.loss": "token_dpo"},
