@@ -1,15 +1,10 @@
 """The laws that the report fits, on simulated sweeps and on the committed study."""
 
-import pathlib
 
 import pandas as pd
 import pytest
 
 from capo_jax import axis, cli, grid
-from capo_jax.report import laws
-from capo_jax.report.ladders import Findings
-from capo_jax.workdir.folder import Workdir
-from capo_jax.workdir.results import Results
 from tests.study.simulation import METHODS, log_size, simulate, sizes
 
 
@@ -53,14 +48,3 @@ def test_a_prediction_needs_three_sizes_and_parameter_counts(tmp_path, capsys):
     assert "has a loss at 3 sizes" in capsys.readouterr().err
     assert cli.main(["report", str(tmp_path), "--predict", "1,000,000"]) == 2
     assert "not a list of parameter counts" in capsys.readouterr().err
-
-
-def test_the_five_pythias_give_a_pure_power_law_with_its_error_on_the_largest():
-    results = Results.read(Workdir.open(pathlib.Path(__file__).parents[2] / "results/pythia"))
-    (series,) = laws.fit(Findings(results, "varierr"))
-    law = series.laws["sft", "nll"]
-    assert law.coefficients == {"limit": 0, "size_exponent": pytest.approx(0.12, abs=0.01)}
-    assert law.backtest.observed == pytest.approx(1.441, abs=1e-3)
-    assert 0.05 < law.backtest.relative_error < 0.08
-    assert series.most_data.examples == pytest.approx(1505 / 4, abs=0.1)
-    assert "for 405M parameters" in next(laws.sentences(series, ()))

@@ -13,7 +13,7 @@ from capo_jax.sweeps import publishing
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
 
-STUDY = pathlib.Path(__file__).parents[3] / "results/pythia"
+STUDY = pathlib.Path(__file__).parents[3] / "results/scale_puns"
 
 
 def rows(frame):
