@@ -1,6 +1,5 @@
 """The laws that the report fits, on simulated sweeps and on the committed study."""
 
-
 import pandas as pd
 import pytest
 
