@@ -37,6 +37,7 @@ from capo_jax.errors import CapoError, RunError
 Call = functools.partial[None]  # A command with its arguments.
 
 _WAITING = status.status, feedback.correct, launch.slurm, launch.tpu, launch.wandb  # On a person, or on other jobs.
+_WITH_COMMAS = "--cell", "--predict", "--parts"  # Of several, the parser would keep only the last.
 
 
 def _group(about: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -91,6 +92,9 @@ def parse(argv: Sequence[str]) -> Call | None:
     for option, word in itertools.pairwise(_with_overrides(argv)):
         if word.startswith("--") and word in values:
             raise CapoError(f"{option} needs a value. If that starts with dashes, write {option}=VALUE.")
+    for option in _WITH_COMMAS:
+        if [word.partition("=")[0] for word in argv].count(option) > 1:
+            raise CapoError(f"{option} is given more than once. Give it once, with commas between its values.")
     return call
 
 

@@ -53,6 +53,8 @@ def test_help_imports_nothing_heavy():
         ("sweep --config smoke --workdir --config.seed=1", "extra argument"),
         ("sweep --config smoke --config.seed --dry-run", "--config.seed needs a value"),
         ("sweep --config smoke --cell 0-3", "several such as 0,1,4, not '0-3'"),
+        ("sweep --config smoke --cell 0 --cell=1", "--cell is given more than once"),
+        ("report run --predict 1e9 --predict 12e9", "--predict is given more than once"),
         ("status run --config.seed=1", "No such option"),
         ("plan --config smoke --utilization 40", "a share such as 0.4, not '40'"),
         ("bench --config smoke --seconds nan", "a number above 0, not 'nan'"),
