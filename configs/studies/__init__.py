@@ -1,7 +1,5 @@
 """The runs behind docs/findings/results.md. They are cut to fit two CPU cores."""
 
-from capo_jax import axis
-
 RECIPE = {
     "methods": ("sft_pooled", "sft", "sft_continued", "sft_shrunk", "capo", "capo_nce"),
     "sft.epochs": 1.0,
@@ -26,7 +24,3 @@ AT_ONE_COST = {
     "eval.samples": 2,
 }
 BOTH_WAYS: list[dict] = [{}, AT_ONE_COST]
-
-
-def pythias(*sizes: str) -> list[dict]:
-    return axis("model.name", [f"EleutherAI/pythia-{size}" for size in sizes])

@@ -1,6 +1,7 @@
 """Questions 1 and 2 of `scale_puns`, by the same measures, on the four annotators of the paper's own VariErrNLI."""
 
-from capo_jax.configs.studies import BOTH_WAYS, RECIPE, pythias
+from capo_jax.configs.ladders import pythias
+from capo_jax.configs.studies import BOTH_WAYS, RECIPE
 from ml_collections import ConfigDict
 
 from capo_jax import grid, load_config

@@ -4,7 +4,8 @@ The people are the 12 most prolific workers of `arguments`. The measures, fixed 
 `sft`'s `nll`, its `personal_bits` and its `author_log_loss`, and the law of `nll` in size and data.
 """
 
-from capo_jax.configs.studies import RECIPE, pythias
+from capo_jax.configs.ladders import pythias
+from capo_jax.configs.studies import RECIPE
 from ml_collections import ConfigDict
 
 from capo_jax import axis, grid, load_config

@@ -10,7 +10,8 @@ The questions were fixed here before any test figure was read. Each is asked at 
 4. How do `sft`'s `nll` and `personal_bits` change with size? `scale_arguments` asks that of the amount of data too.
 """
 
-from capo_jax.configs.studies import BOTH_WAYS, RECIPE, pythias
+from capo_jax.configs.ladders import pythias
+from capo_jax.configs.studies import BOTH_WAYS, RECIPE
 from ml_collections import ConfigDict
 
 from capo_jax import axis, grid, load_config
