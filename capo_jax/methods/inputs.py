@@ -206,10 +206,11 @@ class Inputs:
 
     def scored(self, corpus: Corpus, split: str) -> Sequence[Item]:
         """Of a held-out split of the cell's corpus, or of a part of that corpus."""
-        config, written = self.config, self.whole_corpus.annotations_written
-        ours, theirs = (own.splits[split][: config.eval.max_items or None] for own in (self.corpus, corpus))
+        config, first = self.config, slice(self.config.eval.max_items or None)
+        theirs = corpus.splits[split][first]
         if not config.eval.per_annotator:
             return theirs
+        ours, written = self.corpus.splits[split][first], self.whole_corpus.annotations_written
         targets = [name for name in self.annotators if written[name] >= config.data.min_annotations]
         drawn = covering(ours, targets, config.eval.per_annotator, config.data.split_seed)
         return [item for item in theirs if item.id in drawn]
