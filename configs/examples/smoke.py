@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     config.sft.epochs = 2
     config.sft.learning_rate = 1e-2
     config.capo.learning_rate = 1e-3
+    config.sft_continued.learning_rate = 0
     config.train.checkpoint_every = 20
     config.eval.max_items = 16
     config.eval.samples = 2
