@@ -38,7 +38,7 @@ def test_the_shipped_config_has_the_committed_cells(tmp_path, name):
 def test_scores_are_ids_and_numbers(name):
     scores = results(name).scores
     assert set(scores.select_dtypes(exclude="number")) == set(item_scores.KEYS)
-    assert scores["item"].str.fullmatch(r"(hom|het)_\d+").all()
+    assert scores["item"].str.fullmatch(r"(hom|het)_\d+|arg\d+_arg\d+|\d+[a-z]?").all()
 
 
 def test_all_finished_cells_name_one_clean_commit():
