@@ -65,7 +65,7 @@ KEYS: dict[str, tuple[Any, str]] = {
     "sft.epochs": (2.0, "Epochs of SFT. 0 takes the model as it is."),
     "sft.learning_rate": (3e-4, "SFT's peak learning rate."),
     "capo.epochs": (1.0, "Epochs of CAPO, and of its control."),
-    "capo.learning_rate": (3e-5, "CAPO's peak learning rate."),
+    "capo.learning_rate": (1e-5, "CAPO's peak learning rate."),
     "capo.loss": ("pairwise", "The preference loss. You can register your own."),
     "capo.beta": (0.1, "The scale of rewards in the loss, as in DPO."),
     "capo.nll_weight": (1.0, "The weight of SFT's loss, which is added to the preference loss."),

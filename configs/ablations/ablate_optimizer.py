@@ -16,5 +16,5 @@ def get_config() -> ConfigDict:
 
 
 def get_sweep() -> list[dict]:
-    rates = {"sft.learning_rate": 6e-5, "sft_continued.learning_rate": 2e-5, "capo.learning_rate": 6e-6}
+    rates = {"sft.learning_rate": 6e-5, "sft_continued.learning_rate": 2e-5, "capo.learning_rate": 2e-6}
     return [*axis("optimizer.b2", [0.999, 0.95]), {"optimizer.b1": 0.0}, {"optimizer.name": "lion"} | rates]
