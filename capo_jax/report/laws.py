@@ -141,11 +141,15 @@ def sentences(series: Series, sizes: Sequence[float]) -> Iterator[str]:
     if sizes and "size_exponent" not in law.coefficients:
         parts.append("One size ran, so it predicts for no other.")
     gap = " - ".join(comparisons.primary(findings.claims) or ())
-    for row in prediction_rows(series, sizes):
+    levels = {size: law.predict(size) for size in sizes if "size_exponent" in law.coefficients}
+    vague = [size for size, level in levels.items() if level.high > 10 * level.value]
+    for row in prediction_rows(series, [size for size in sizes if size not in vague]):
         if row["metric"] == "nll" and row["of"] in (method, gap):
             sign = "+" * (row["of"] == gap)
             figure = f"{row['value']:{sign}.3f} [{row['low']:{sign}.3f}, {row['high']:{sign}.3f}]"
             parts.append(f"At {compact(row['parameters'])}, it predicts {figure} for {row['of']}.")
+    if vague:
+        parts.append(f"At {compact(min(vague))} it could be off tenfold. Run more sizes or seeds to predict there.")
     yield " ".join(parts)
 
 

@@ -99,7 +99,8 @@ class Law:
         """By default, for the largest amount of data."""
         terms_K = self._asked(parameters, examples)
         value, low, high = self._fit.predict(terms_K)
-        return _widened(value, value - low, high - value, self._over_items(terms_K))
+        found = _widened(value, value - low, high - value, self._over_items(terms_K))
+        return found._replace(low=max(found.low, 0.0))
 
     def minus(self, other: "Law", parameters: float, examples: float | None = None) -> Estimate:
         """The gap to a law of the same sizes, amounts and items. What throws both off alike cancels."""

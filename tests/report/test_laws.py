@@ -47,3 +47,14 @@ def test_a_prediction_needs_three_sizes_and_parameter_counts(tmp_path, capsys):
     assert "has a loss at 3 sizes" in capsys.readouterr().err
     assert cli.main(["report", str(tmp_path), "--predict", "1,000,000"]) == 2
     assert "not a list of parameter counts" in capsys.readouterr().err
+
+
+def test_points_that_follow_no_law_predict_no_figure_and_no_negative_loss(tmp_path, capsys):
+    def bent(settings, _):
+        return {(method, "nll"): -0.6 * (round(log_size(settings)) == 7) for method in METHODS}
+
+    simulate(tmp_path, sizes("f", 1e6, 1e7, 1e8), shifts=bent)
+    assert cli.main(["report", str(tmp_path), "--predict", "12e9"]) == 0
+    output = capsys.readouterr().out
+    assert "At 12B it could be off tenfold" in output and "it predicts" not in output
+    assert pd.read_csv(tmp_path / "report/tables/predictions.csv").query("of == 'sft'").low.min() >= 0
