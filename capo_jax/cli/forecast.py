@@ -8,7 +8,7 @@ from capo_jax.compute.topologies import GIB
 from capo_jax.console import compact, duration, listed, log, print_table
 from capo_jax.workdir.cells import Cell
 
-_MOST_GROUPS = 60
+_MOST_GROUPS = 24  # More would push the forecast off the screen.
 
 
 def print_forecast(cells: Sequence[Cell]) -> None:

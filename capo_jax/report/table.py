@@ -48,11 +48,16 @@ def _print_methods(values: pd.Series, methods: list[str], metrics: Sequence[str]
 def _print_notes(totals: pd.DataFrame, receipt: Record) -> None:
     methods = [METHODS[name] for name in totals.method.unique() if name != HUMAN]
     shares = totals.query("metric == 'top_label_share' and annotator != @EVERYONE").groupby("method").value
-    lines = [
-        f"Warning: {name} gives one label to everything, for {(own == 1).sum():,} of {len(own):,} annotators."
+    stuck = [
+        f"{(own == 1).sum():,} of {len(own):,} under {name}"
         for name, own in shares
         if name != HUMAN and METHODS[name].explains and (own == 1).any()
     ]
+    lines = [f"Warning: Some annotators' models give one label to everything: {', '.join(stuck)}."] if stuck else []
+    people = totals.query("metric == 'nll' and annotator != @EVERYONE").groupby("method", sort=False).size()
+    if people.nunique() > 1:
+        served = "; ".join(f"{count:,} for {', '.join(own.index)}" for count, own in people.groupby(people))
+        lines.append(f"Warning: Rows over different numbers of annotators do not compare: {served}.")
     lines += [f"Warning: {text}" for text in receipt.get("warnings", [])]
     for lack, own in receipt.get("annotators", {}).get("skipped", {}).items():
         count = len(own["names"])

@@ -68,6 +68,8 @@ def test_a_difference_is_over_the_annotators_that_both_sides_have(ran):
     found = pd.read_csv(ran[0] / "comparisons.csv").query("annotator == 'all' and metric == 'label_accuracy'").iloc[0]
     assert found.difference == pytest.approx((scores.capo - scores.sft).mean(), abs=1e-5)
     assert scores.sft.count() == scores.capo.count() + 1
+    people = scores.groupby("annotator").count().gt(0).sum()
+    assert f"do not compare: {people.capo} for capo; {people.sft} for sft." in ran[2].stdout
 
 
 def test_a_crowd_is_summarised_by_how_much_each_wrote(ran):
