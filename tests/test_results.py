@@ -41,6 +41,13 @@ def test_scores_are_ids_and_numbers(name):
     assert scores["item"].str.fullmatch(r"(hom|het)_\d+|arg\d+_arg\d+|\d+[a-z]?").all()
 
 
+@pytest.mark.parametrize("name", STUDIES)
+def test_every_cell_finished_but_two_seeds_of_one_size(name):
+    study = results(name)
+    left = {cell.number for cell in study.workdir.cells} - set(study.scores.cell)
+    assert left == ({12, 13, 18, 19} if name == "scale_puns" else set())
+
+
 def test_all_finished_cells_name_one_clean_commit():
     (commit,) = {
         cell.commit
@@ -51,8 +58,11 @@ def test_all_finished_cells_name_one_clean_commit():
     assert re.fullmatch("[0-9a-f]{40}", commit)
 
 
-def test_the_law_of_the_study_is_the_one_in_the_docs():
-    law = next(laws.fit(Findings(results("scale_puns"), "puns"))).laws["sft", "nll"]
+@pytest.mark.parametrize(
+    ("name", "dataset"), [("scale_puns", "puns"), ("pythia", "varierr"), ("scale_arguments", "arguments")]
+)
+def test_the_law_of_a_study_is_the_one_in_the_docs(name, dataset):
+    law = next(laws.fit(Findings(results(name), dataset))).laws["sft", "nll"]
     page = (ROOT / "docs/findings/results.md").read_text()
     assert law.formula in page
     assert f"{law.backtest.relative_error:.1%}" in page
@@ -65,14 +75,30 @@ def written(table):
     return {tuple(float(f"{x:.3f}") for x in row) for row in table[["estimate", *bounds]].to_numpy()}
 
 
+@functools.cache
+def differences(name):
+    return compare(results(name)).query("annotator == 'all'")
+
+
+def quoted(path):
+    page = (ROOT / path).read_text().replace("\N{MINUS SIGN}", "-")
+    return {tuple(map(float, own)) for own in re.findall(r"([-+.\d]+) \[([-+.\d]+), ([-+.\d]+)\]", page)}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["scale_puns", "pythia"])
+@pytest.mark.parametrize(("baseline", "metric"), [("sft_continued", "nll"), ("sft_matched", "attribution")])
+def test_the_docs_leave_out_no_size_of_a_main_comparison(name, baseline, metric):
+    rows = differences(name).query("method == 'capo' and baseline == @baseline and metric == @metric")
+    assert len(rows) == 4 and written(rows) <= quoted("docs/findings/results.md")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("path", ["README.md", "docs/findings/results.md"])
 def test_the_docs_quote_intervals_as_the_scores_give_them(path):
-    tables = [compare(results(name)).query("annotator == 'all'") for name in STUDIES]
+    tables = [*map(differences, STUDIES)]
     tables += map(pd.read_csv, [*ROOT.glob("results/*/report/tables/*.csv"), *ROOT.glob("results/*/predicted-*.csv")])
-    page = (ROOT / path).read_text().replace("\N{MINUS SIGN}", "-")
-    quoted = {tuple(map(float, own)) for own in re.findall(r"([-+.\d]+) \[([-+.\d]+), ([-+.\d]+)\]", page)}
-    assert quoted and quoted <= set().union(*(written(table) for table in tables if "low" in table))
+    assert quoted(path) and quoted(path) <= set().union(*(written(table) for table in tables if "low" in table))
 
 
 @pytest.mark.full
@@ -87,5 +113,9 @@ def test_the_report_gives_the_committed_tables_and_draws_the_committed_figures(t
     assert tables and figures
     for path in tables:
         pd.testing.assert_frame_equal(pd.read_csv(study / path.relative_to(committed)), pd.read_csv(path), atol=1e-4)
+    for path in study.glob("report/tables/gains.csv"):
+        keys, gains = ["model", "comparison", "metric"], pd.read_csv(path)
+        paired = differences(name).assign(comparison=lambda rows: rows.method + " - " + rows.baseline)
+        assert written(gains) == written(paired.merge(gains[keys].drop_duplicates()))
     for path in figures:
         assert matplotlib.image.imread(study / path.relative_to(committed))[..., :3].std() > 0.01  # Not blank.
