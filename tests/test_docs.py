@@ -1,6 +1,7 @@
 """The docs name everything that the product offers, their commands and links are sound, and the tutorial runs."""
 
 import json
+import multiprocessing
 import pathlib
 import re
 import shlex
@@ -24,7 +25,9 @@ def quoted(*names):
 
 
 def test_the_pages_of_keys_and_commands_are_what_make_docs_writes():
-    assert {path: path.read_text() for path in generate.pages()} == generate.pages()
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:  # Other tests register choices of their own.
+        pages = fresh.apply(generate.pages)
+    assert {path: path.read_text() for path in pages} == pages
 
 
 def test_every_method_metric_config_and_public_name_is_described(finished_run):
