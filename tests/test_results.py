@@ -6,6 +6,7 @@ import re
 import shutil
 
 import matplotlib.image
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -14,7 +15,7 @@ from capo_jax.evaluation import item_scores
 from capo_jax.report import laws
 from capo_jax.report.comparisons import compare
 from capo_jax.report.ladders import Findings
-from capo_jax.settings.config import read_config_file
+from capo_jax.settings.config import DEFAULTS, read_config_file
 from capo_jax.sweeps.sweeps import plan_sweep
 from capo_jax.workdir.folder import Workdir
 from capo_jax.workdir.results import Results
@@ -66,6 +67,19 @@ def test_the_law_of_a_study_is_the_one_in_the_docs(name, dataset):
     page = (ROOT / "docs/findings/results.md").read_text()
     assert law.formula in page
     assert f"{law.backtest.relative_error:.1%}" in page
+
+
+@pytest.mark.parametrize("method", ["sft_pooled", "sft", "sft_continued", "capo"])
+def test_the_docs_give_the_regret_of_the_default_rate_as_the_trials_do(method):
+    searches = {"scale_puns": [0, 2, 4, 6], "pythia": [0, 2, 4, 6], "scale_arguments": range(9)}  # Others repeat these.
+    tables = {name: pd.read_csv(ROOT / "results" / name / "tuning.csv") for name in searches}
+    trials = pd.concat(own[own.cell.isin(searches[name])].assign(study=name) for name, own in tables.items())
+    trials = trials[trials.method == method].reset_index()
+    regret = trials.value - trials.groupby(["study", "cell"]).value.transform("min")
+    steps = (4 * np.log10(trials.setting / DEFAULTS[trials.key[0]])).round() / 2  # Factors of 3.16 from the default.
+    means = " | ".join(f"{regret[steps == step].mean():.3f}" for step in (0, -1, 1))
+    row = f"| {(steps == 0).sum()} | {trials.chosen[steps == 0].sum()} | {means} |"
+    assert re.search(rf"\| `{method}` \| \S+ {re.escape(row)}", (ROOT / "docs/findings/results.md").read_text())
 
 
 def written(table):
