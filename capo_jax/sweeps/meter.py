@@ -7,21 +7,26 @@ import re
 import socket
 import statistics
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import jax
 from etils import epath
 
 from capo_jax import storage
 from capo_jax.errors import CapoError
+from capo_jax.evaluation.item_scores import EVERYONE
+from capo_jax.methods.decoder.speakers import Voice
+from capo_jax.methods.decoder.train import Train
+from capo_jax.methods.tuning.search import is_tried
 from capo_jax.progress import Sweep, Task
+from capo_jax.steps.step import Step
 from capo_jax.storage import Record
 from capo_jax.sweeps.cells import OpenCell
 from capo_jax.workdir.cells import Cell
 from capo_jax.workdir.workers import PROGRESS_FILE
 
 _SECONDS_BETWEEN_FILES = 3
-_TUNING = 0.5  # The share of a tuned cell's time that its search is taken to need.
+_LOSING_TRIALS = 3  # As many as a method's search is taken to have.
 # Below so many parameters, a cell's time goes to compiling and to the host.
 _OVERHEAD = {"cpu": 1e7, "accelerator": 5e8}
 
@@ -34,12 +39,13 @@ class Meter:
         self.task = Sweep("All cells" if len(cells) > 1 else "The run", 1)
         self.folder: epath.Path | None = None  # The worker's own, once it has one.
         self._weights = {cell.settings_id: overhead + _size_in(cell.settings["model.name"]) for cell in cells}
+        self._seeds = len({cell.settings["seed"] for cell in cells})
         self._shares: dict[str, float] = {}
         self._start, self._written, self._made = time.monotonic(), 0.0, 0.0
 
     def update(self, running: Sequence[OpenCell], ended: Sequence[Cell], done: Collection[str]) -> None:
         """What a cell had done when it was first seen does not count toward the pace."""
-        shares = {own.cell.settings_id: _share(own, done) for own in running}
+        shares = {own.cell.settings_id: _share(own, done, self._seeds) for own in running}
         for key, share in (shares | {cell.settings_id: 1.0 for cell in ended}).items():
             before = self._shares.get(key, share)
             self._made += self._weights[key] * max(share - before, 0)
@@ -69,12 +75,31 @@ def _size_in(name: str) -> float:
     return float(found[1]) * (1e6 if found[2] == "m" else 1e9) if found else 0.0
 
 
-def _share(own: OpenCell, done: Collection[str]) -> float:
-    """Each kind of step counts alike, however many annotators have one. Scoring is left out, as it runs beside."""
-    if own.search:
-        return _TUNING * own.search.share
+def _share(own: OpenCell, done: Collection[str], seeds: int) -> float:
+    """Training counts by the annotations that it sees, and any other kind of step like the shortest training.
+
+    Scoring is left out, as it runs beside. A search serves all `seeds`.
+    """
     by_role = collections.defaultdict(list)
     for step in (step for step in own.experiment.steps if not step.is_on_host):
-        by_role[step.role].append(step.name in done)
-    share = statistics.fmean(map(statistics.fmean, by_role.values())) if by_role else 0.0
-    return _TUNING + (1 - _TUNING) * share if own.experiment.choices else share
+        by_role[step.role].append(step)
+    work = list(map(_annotations_seen, by_role.values()))
+    least = min(filter(None, work), default=1)
+    weights = [count or least for count in work]
+    shares = [statistics.fmean(step.name in done for step in steps) for steps in by_role.values()]
+    searched = own.search.shares if own.search else {choice.owner: 1.0 for choice in own.experiment.choices}
+    for method, share in searched.items():
+        tried = (step for step in by_role[method] if is_tried(step, own.experiment.inputs))
+        weights.append(_LOSING_TRIALS * _annotations_seen(tried) / seeds)
+        shares.append(share)
+    return statistics.fmean(shares, weights) if shares else 0.0
+
+
+def _annotations_seen(steps: Iterable[Step]) -> float:
+    """An annotator is taken to have one for each of their items."""
+
+    def count(voice: Voice) -> int:
+        return sum(len(item.annotations) for item in voice.items) if voice.annotator == EVERYONE else len(voice.items)
+
+    trained = (step for step in steps if isinstance(step, Train))
+    return sum(step.optimizer.epochs * count(voice) for step in trained for voice in step.examples.voices)

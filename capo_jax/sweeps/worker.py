@@ -69,9 +69,10 @@ class Worker:
         waiting, meter, start = by_model(cells), Meter(cells), time.monotonic()
         with hosts.deferring_sigterm(), self._leaving(), progress.showing(meter.task, meter.write):
             while waiting or self._open:
+                has_closed = self._close_ended()
                 meter.folder = self._presence.folder if self._presence else None
                 meter.update(self._open, [*self.finished, *(cell for cell, _ in self.failed)], self._executor.done)
-                if self._close_ended() or self._executor.advance(self._graph(), has_more=bool(waiting)):
+                if has_closed or self._executor.advance(self._graph(), has_more=bool(waiting)):
                     self._publish_if_due(has_more=bool(waiting or self._open))
                 elif waiting:
                     gc.collect()  # Frees the last model's weights before the next loads its own.

@@ -1,7 +1,7 @@
 """A sweep as `capo status` shows it while it runs, and as DataFrames afterwards."""
 
-import dataclasses
 import re
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -9,6 +9,9 @@ import pytest
 import capo_jax
 from capo_jax import storage
 from capo_jax.cli import status as command
+from capo_jax.methods.experiment import Experiment
+from capo_jax.methods.inputs import Inputs, Library
+from capo_jax.methods.tuning.search import Search
 from capo_jax.report.details import curves_figure
 from capo_jax.sweeps import meter
 from capo_jax.workdir.folder import Workdir
@@ -57,10 +60,20 @@ def test_a_ladders_time_left_allows_for_its_larger_models(tmp_path, monkeypatch)
     monkeypatch.setattr(meter, "_share", lambda *_: 0.0)
     small, _ = cells = Workdir.plan(tmp_path, "ladder", capo_jax.axis("model.name", names)).cells
     own = meter.Meter(cells)
-    own.update([dataclasses.make_dataclass("Open", ["cell"])(small)], [], ())
+    own.update([SimpleNamespace(cell=small)], [], ())
     now[0] = 60
     own.update([], [small], ())
     assert (own.task.done, own.task.end - 60) == pytest.approx((1 / 11, 600))
+
+
+@pytest.mark.parametrize(("seeds", "share"), [(1, 12 / 31), (3, 4 / 21)])
+def test_a_search_on_one_annotator_is_mostly_the_pooled_models(seeds, share):
+    """In one person's annotations: 4 for each training and prediction, and 3 · 4 + 3 · 1 for the losing trials."""
+    settings = {"methods": ("sft_pooled", "sft"), "tune.keys": ("sft.learning_rate",), "tune.annotators": ("Ann1",)}
+    experiment = Experiment(Inputs(capo_jax.load_config("smoke", settings | {"eval.splits": ("test",)}), Library()))
+    search = Search(experiment, SimpleNamespace(done=set()))
+    search.tuned["sft_pooled"] = {}
+    assert meter._share(SimpleNamespace(experiment=experiment, search=search), (), seeds) == pytest.approx(share)
 
 
 def test_results_and_settings_have_a_column_for_each_swept_key(lab):

@@ -109,10 +109,10 @@ class Search:
         return with_needs(step for trial in self._trials if not self._error(trial) for step in trial)
 
     @property
-    def share(self) -> float:
-        """Of its work, roughly: a method's round of trials is taken to be half of those that it needs."""
-        done = [step.name in self._executor.done for step in self.wants]
-        return min((len(self.tuned) + sum(done) / max(len(done), 1) / 2) / max(len(self._keys), 1), 1)
+    def shares(self) -> dict[str, float]:
+        """Of each method's search, roughly: one that goes on after a round is taken to be half done."""
+        begun = {step.title for step in self.steps if step.name in self._executor.done}
+        return {own.name: 1.0 if own.name in self.tuned else 0.5 * (own.name in begun) for own in self._keys}
 
     def advance(self) -> None:
         """As far as it can without the executor. Raises what has ended it, each time that it is asked."""
@@ -246,10 +246,13 @@ def likely_rounds(experiment: Experiment) -> Iterator[list[Step]]:
             yield with_needs(step for own in settings for step in _tried(method, cell.having({method.name: own})))
 
 
+def is_tried(step: Step, cell: Inputs) -> bool:
+    """Trials train the models of `tune.annotators`, and that of everyone."""
+    return not (names := cell.config.tune.annotators) or step.owner in (*names, EVERYONE)
+
+
 def _tried(method: Trained, cell: Inputs) -> list[Step]:
-    """Its models of `tune.annotators`, or of everyone."""
-    names = cell.config.tune.annotators
-    if not (steps := [step for step in method.steps(cell) if not names or step.owner in (*names, EVERYONE)]):
+    if not (steps := [step for step in method.steps(cell) if is_tried(step, cell)]):
         raise CapoError(f"{method.name} has a model for none of tune.annotators.")
     return list(steps)
 
