@@ -184,6 +184,12 @@ def test_soft_labels_count_annotators_and_not_annotations():
     assert labels.soft_label(demo.TASK, item).tolist() == [0.5, 1, 0]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_crowd_with_one_text_each_is_told_apart_without_a_warning():
+    authors = [f"P{index:02}" for index in range(30)]
+    assert attribution.fit_classifier(np.eye(30), authors).predict(np.eye(30)).tolist() == authors
+
+
 def test_rounding_in_the_embeddings_does_not_move_attribution():
     rng = np.random.default_rng(0)
     authors = rng.integers(4, size=600)

@@ -1,6 +1,7 @@
 """Classifiers that tell who wrote an explanation. They are fitted on human text only."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -35,7 +36,9 @@ def fit_classifier(features: Any, authors: Sequence[str] | np.ndarray, balanced:
     if isinstance(features, np.ndarray):
         # Embeddings round differently on each machine, and a fit that stops early turns that into several points.
         classifier, features = classifier.set_params(tol=1e-8), features.astype(np.float64)
-    with _thread_pools().limit(limits=1):  # NumPy's and SciPy's threads otherwise spin in each other's way.
+    # NumPy's and SciPy's threads otherwise spin in each other's way.
+    with _thread_pools().limit(limits=1), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # A crowd has few texts for each author.
         return classifier.fit(features, authors)
 
 
