@@ -149,7 +149,10 @@ def sentences(series: Series, sizes: Sequence[float]) -> Iterator[str]:
             figure = f"{row['value']:{sign}.3f} [{row['low']:{sign}.3f}, {row['high']:{sign}.3f}]"
             parts.append(f"At {compact(row['parameters'])}, it predicts {figure} for {row['of']}.")
     if vague:
-        parts.append(f"At {compact(min(vague))} it could be off tenfold. Run more sizes or seeds to predict there.")
+        size = compact(min(vague))
+        parts.append(f"At {size} it could be off tenfold or more. Run more sizes or seeds to predict there.")
+    if levels:
+        parts.append("The report's table of predictions has every method, with intervals.")
     yield " ".join(parts)
 
 

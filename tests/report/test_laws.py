@@ -57,4 +57,5 @@ def test_points_that_follow_no_law_predict_no_figure_and_no_negative_loss(tmp_pa
     assert cli.main(["report", str(tmp_path), "--predict", "12e9"]) == 0
     output = capsys.readouterr().out
     assert "At 12B it could be off tenfold" in output and "it predicts" not in output
+    assert "table of predictions has every method" in output
     assert pd.read_csv(tmp_path / "report/tables/predictions.csv").query("of == 'sft'").low.min() >= 0

@@ -51,6 +51,13 @@ def test_one_seed_is_said_and_claims_no_trend(tmp_path):
     assert "grows" not in sentence
 
 
+def test_each_method_has_a_paragraph_that_stands_alone(tmp_path):
+    cells = grid(LADDER, [{"methods": (*METHODS, "capo_nce")}])
+    first, second = verdict(simulate(tmp_path, cells, lambda *_: 0)).split("\n\n")
+    assert "CAPO-NCE" in second and "CAPO-NCE" not in first
+    assert all(own.startswith("On ") and own.count("This is one seed") == 1 for own in (first, second))
+
+
 def test_a_gain_within_the_spread_of_seeds_is_not_detectable(tmp_path):
     findings = simulate(
         tmp_path, grid(sizes("f", 1e6), SEEDS), lambda settings, _: (0.15, 0.03, -0.03)[settings["seed"]]
