@@ -44,9 +44,11 @@ constraints: $(TEST_VENV)/installed
 	  $(TEST_VENV)/bin/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools \
 	  | sed 's/+.*//'; } > constraints.txt
 
+# Without the .pth file, Python in the folder above a clone named capo_jax would import that clone as an empty package.
 $(VENV)/installed: $(REQUIREMENTS)
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) --editable .
+	pwd > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/capo_jax_checkout.pth"
 	touch $@
 
 $(TEST_VENV)/installed: $(REQUIREMENTS)

@@ -33,3 +33,12 @@ def test_an_install_runs_the_quickstart_and_the_tutorial(origin, tmp_path):
     assert "#SBATCH" in run(capo, "launch", "slurm", "--config", "smoke_sweep", "--workdir", "sweep", "--dry-run")
     cells, _ = support.run_tutorial(tmp_path / "venv/bin/python", tmp_path)
     assert "model.safetensors" in str(cells[-2].outputs)
+
+
+@pytest.mark.full
+def test_make_install_serves_a_script_beside_the_clone(tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "capo_jax"], check=True)
+    subprocess.run(["make", "install", f"PYTHON={sys.executable}"], cwd=tmp_path / "capo_jax", check=True)
+    script = "import capo_jax; print(capo_jax.load_config('smoke').data.source)"
+    said = subprocess.check_output([tmp_path / "capo_jax/.venv/bin/python", "-c", script], cwd=tmp_path, text=True)
+    assert said == "demo\n"
