@@ -79,9 +79,11 @@ def _print_sizes(found: Sequence[Bill]) -> None:
     rows.append(["all", "", "", "", "", *times(found)])
     print_table(["model", "on", "in", "GiB", "fill", *PARTS, "time", "chip-hours"], rows, text_columns=3)
     print("\nGiB is a training step's memory on a chip, and fill is the share of its token slots that hold tokens.")
-    print(f"The rates are {' or '.join(sorted({bill.rates.source for bill in found}))}.")
+    sources = sorted({bill.rates.source for bill in found})
+    print(f"The rates are {' or '.join(sources)}." + " `capo doctor` measures a device's own." * ("assumed" in sources))
     if any(group.is_trial for bill in found for group in bill.groups):
         print("Each search is taken to widen once. It may run up to tune.max_trials.")
+        print("The winning trial is the first seed's model, so its time is under tuning.")
     for warning in filter(None, (bill.warning for bill in found)):
         log.warning("%s", warning)
 

@@ -110,7 +110,8 @@ def _time_left(workdir: Workdir, states: list[str], workers: list[Record]) -> st
         return f" At least {duration(least)} left." if least else ""
     unfinished = (cell for cell, state in zip(workdir.cells, states, strict=True) if state not in _ENDED)
     untaken = sum(all(cell.settings_id not in own["cells"] for own in workers) for cell in unfinished)
-    return f" About {duration(max(left))} left" + f", besides {untaken} that no worker has" * bool(untaken) + "."
+    others = f" That leaves out {untaken} cell(s) that no worker was asked to run." * bool(untaken)
+    return f" About {duration(max(left))} left.{others}"
 
 
 def _unlisted(workdir: Workdir) -> Iterator[Cell]:

@@ -62,7 +62,8 @@ class Match(Step):
         aim, pushed = adapter_runs.mean_nll(self.target.runner(context), dev), self.pushed(context)
         nll = functools.cache(lambda push: adapter_runs.mean_nll(pushed(push), dev))
         push = find_push(lambda push: nll(push) - aim)
-        reason = "no {} up to {:.3g} makes its dev NLL that of {}".format(*self.figure(_STEPS[-1]), target)
+        (name, first), (_, last) = self.figure(0.0), self.figure(_STEPS[-1])
+        reason = f"no {name} from {first:.3g} to {last:.3g} makes its dev NLL that of {target}"
         reason = f"the dev NLL of {target} is lower, so there is no cost to match" if nll(0.0) > aim else reason
         nlls = {"dev_nll": nll(push or 0.0), f"dev_nll_of_{target}": aim}
         return {"push": push or 0.0, "dev_nll": nlls, "unmatched": reason if push is None else ""}

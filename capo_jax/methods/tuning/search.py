@@ -149,6 +149,8 @@ class Search:
         choice = Choice("choice", method.name, names, self._keys[method], metric, (least, most), Search)
         self._executor.look([choice])
         if choice.name not in self._executor.done:
+            if method.name in self.tuned:
+                log.info("Tuning %s further, since a control gets as many trials as its method: %d", method.name, least)
             trials = yield from self._try(method, least, most)
             yield [[dataclasses.replace(choice, found=self._conclusion(method, trials))]]
             if error := self._error([choice]):
