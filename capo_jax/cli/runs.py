@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pathlib
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -70,6 +71,9 @@ def sweep(
     # Of the workers that each take some cells, the last to end writes the report.
     if numbers and hosts.is_leader() and _has_ended(planned):
         _conclude(planned, Results.read(planned))
+    elif numbers and hosts.is_leader() and worker.finished:
+        command = shlex.join(["capo", "report", str(workdir)])
+        print_paragraphs("Other cells are still to run. For a verdict on those so far:", command)
     worker.raise_if_failed()
 
 

@@ -54,6 +54,11 @@ def test_watching_goes_on_until_every_cell_has_ended(lab, monkeypatch):
     ]
 
 
+def test_a_part_of_a_sweep_ends_with_the_way_to_its_verdict(lab):
+    assert lab.sweep("--cell", 0).out.endswith(f"For a verdict on those so far:\n\ncapo report {lab.work}\n")
+    assert "The report is" in (said := lab.sweep("--cell", 1).out) and "still to run" not in said
+
+
 def test_a_ladders_time_left_allows_for_its_larger_models(tmp_path, monkeypatch):
     now, names = [0.0], ["EleutherAI/pythia-90m", "EleutherAI/pythia-0.99b"]
     monkeypatch.setattr(meter, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
