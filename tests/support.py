@@ -207,7 +207,7 @@ def relative_error(actual, expected):
     """The worst over arrays of |actual - expected| / |expected|. It is NaN if any value is."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
     pairs = [(np.asarray(a, np.float64), np.asarray(e, np.float64)) for a, e in pairs]
-    return np.max([0 if np.array_equal(a, e) else np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs])
+    return np.max([0.0 if np.array_equal(a, e) else np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs])
 
 
 def as_device(tree):
