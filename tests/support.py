@@ -203,6 +203,15 @@ def packed(groups, row_length, max_contrasts=2):
     return [packing.lay_out([groups[i] for i in row], row_length, max_contrasts) for row in rows]
 
 
+def simulated(devices):
+    """The environment for so many CPU devices.
+
+    On few cores XLA has one thread for each device, and a collective blocks its thread. Devices that begin independent
+    collectives in different orders then wait for each other for ever, unless there are threads to spare.
+    """
+    return {"JAX_NUM_CPU_DEVICES": str(devices)} | ({"PJRT_NPROC": str(4 * devices)} if devices > 1 else {})
+
+
 def relative_error(actual, expected):
     """The worst over arrays of |actual - expected| / |expected|. It is NaN if any value is."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)

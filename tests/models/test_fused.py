@@ -158,7 +158,7 @@ def test_a_model_on_eight_devices_gives_the_gradient_of_one(kind, platform, tiny
     """Two devices cannot split the 9 heads of llama_odd."""
     call = f"error_on_a_mesh({str(tiny_model(kind))!r}, {platform!r}, 2, 2, 2)"
     command = [sys.executable, "-c", f"from tests.models.test_fused import *; print({call})", "--not-a-flag-of-absl"]
-    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | support.simulated(8), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert 0 < float(done.stdout) < 1e-4
 

@@ -185,5 +185,5 @@ def test_four_annotators_and_two_seeds_give_each_of_eight_devices_real_rows(tiny
     settings = {"data.annotators": [], "batch.rows": 1, "sft.epochs": 1, "train.checkpoint_every": 99}
     config = support.sweep_file(tmp_path, tiny_model("llama"), axis("seed", [0, 1]), **settings)
     command = [sys.executable, "-c", SPY, "sweep", "--config", config, "--workdir", tmp_path / "w"]
-    printed = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, check=True)
+    printed = subprocess.run(command, env=os.environ | support.simulated(8), capture_output=True, check=True)
     assert json.loads(printed.stdout.splitlines()[-1]) == [[True] * 8] * 2  # SFT, and CAPO.

@@ -131,7 +131,7 @@ def test_the_ablations_run_on_two_devices_and_resume_after_a_kill(cells, tiny_mo
     code = "import capo_jax\ncapo_jax.load_config('ablate_optimizer')\n"
     code += f"get_config = lambda: capo_jax.load_config({support.LEAN!r}, {small | changed})\n"
     (tmp_path / "mine.py").write_text(code)
-    command, two = ["run", "--config", tmp_path / "mine.py", "--workdir"], {"JAX_NUM_CPU_DEVICES": "2"}
+    command, two = ["run", "--config", tmp_path / "mine.py", "--workdir"], support.simulated(2)
     support.capo(*command, tmp_path / "whole", env=two)
 
     for step in (tmp_path / "whole/stages").glob("sft*"):

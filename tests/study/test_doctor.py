@@ -67,7 +67,7 @@ def test_it_passes_on_the_cpu(tmp_path, capsys):
 
 @pytest.mark.full
 def test_it_passes_on_eight_devices():
-    found = json.loads(support.capo("doctor", "--json", env={"JAX_NUM_CPU_DEVICES": "8"}).stdout)
+    found = json.loads(support.capo("doctor", "--json", env=support.simulated(8)).stdout)
     assert found["ok"] and found["checks"][0]["mesh"] == {"data": 1, "fsdp": 4, "tensor": 2}
 
 

@@ -23,7 +23,7 @@ def two_hosts(*arguments, devices=2, of_second=None, start=support.start, **vari
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {"CAPO_COORDINATOR": coordinator, "CAPO_PROCESS_COUNT": "2", "CAPO_HEARTBEAT_SECONDS": "20"}
-    env |= {"JAX_NUM_CPU_DEVICES": str(devices), "CAPO_STALL_SECONDS": "120", **variables}
+    env |= support.simulated(devices) | {"CAPO_STALL_SECONDS": "120", **variables}
     owns = {"CAPO_PROCESS_INDEX": "0"}, {"CAPO_PROCESS_INDEX": "1", **(of_second or {})}
     processes = [start(*arguments, env=env | own) for own in owns]
     try:
@@ -94,7 +94,7 @@ def test_sigterm_to_one_saves_on_both_and_another_mesh_resumes(finished_run, tmp
         processes[1].send_signal(signal.SIGTERM)
         for process in processes:
             support.finish(process, Preempted.exit_status)
-    support.capo(*arguments, "--workdir", tmp_path, "--config.mesh.data=2", env={"JAX_NUM_CPU_DEVICES": "4"})
+    support.capo(*arguments, "--workdir", tmp_path, "--config.mesh.data=2", env=support.simulated(4))
     assert_same_results(tmp_path, expected)
 
 

@@ -299,7 +299,7 @@ def test_a_killed_ensemble_resumes_to_the_same_results_on_any_mesh(devices, plan
     support.wait_until(support.exists(tmp_path, "stages/per_annotator-*/attempt-1/step-10"), process)
     process.send_signal(signal.SIGKILL)
     process.communicate()
-    assert "cross-entropy" in support.capo(*arguments, env={"JAX_NUM_CPU_DEVICES": str(devices)}).stdout
+    assert "cross-entropy" in support.capo(*arguments, env=support.simulated(devices)).stdout
     resumed = pooled(pd.read_csv(tmp_path / "results.csv"), "cross_entropy")
     assert resumed.to_dict() == pytest.approx(pooled(planted_run[2], "cross_entropy").to_dict(), rel=1e-3)
     assert json.loads(next(tmp_path.glob("stages/per_annotator-*/done.json")).read_text())["attempt"] == "attempt-2"

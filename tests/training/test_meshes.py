@@ -9,13 +9,14 @@ import pytest
 
 from capo_jax.errors import CapoError
 from capo_jax.training.meshes import mesh_shape
+from tests import support
 
 MESHES = [(8, 1, 1), (1, 8, 1), (1, 2, 4), (2, 2, 2)]
 
 
 def on_eight_devices(model, rank, meshes):
     command = [sys.executable, "-m", "tests.training.mesh_probe", str(model), str(rank), json.dumps(meshes)]
-    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | support.simulated(8), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return zip(meshes, json.loads(done.stdout), strict=True)
 
