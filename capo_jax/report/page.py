@@ -94,7 +94,7 @@ def _verdicts(datasets: Sequence[Findings], is_brief: bool) -> list[str]:
     for findings, ladder in ((own, each) for own in datasets for each in own.ladders):
         ran = {method for rung in ladder.rungs for method in rung.totals.method.unique()}
         if ran.intersection(findings.answering):
-            found += verdicts.verdict(findings, ladder, is_brief).split("\n\n")
+            found += verdicts.paragraphs(findings, ladder, is_brief)
         if ran.intersection(labels.methods_of(findings)):
             found.append(labels.verdict(findings, ladder))
     return list(dict.fromkeys(found))

@@ -42,16 +42,16 @@ def none_yet(findings: Findings, ladder: Ladder) -> str:
     )
 
 
-def verdict(findings: Findings, ladder: Ladder, is_brief: bool = False) -> str:
-    """A paragraph for each method. A brief one leaves out checks and trends, but nothing that qualifies a claim."""
+def paragraphs(findings: Findings, ladder: Ladder, is_brief: bool = False) -> list[str]:
+    """One for each method. A brief one leaves out checks and trends, but nothing that qualifies a claim."""
     place = f"On {findings.name} ({findings.split}), with {ladder.name}"
     if not (ran := gains.ran(findings, ladder)):
-        return f"{place}, the data make no claim: no size has both a method such as capo and one of its controls."
+        return [f"{place}, the data make no claim: no size has both a method such as capo and one of its controls."]
     if findings.split != "test":
-        return none_yet(findings, ladder)
+        return [none_yet(findings, ladder)]
     methods = dict.fromkeys(method for method, _ in ran)
     said = [_of_method(findings, ladder, [pair for pair in ran if pair[0] == method], is_brief) for method in methods]
-    return "\n\n".join(f"{place}, {paragraph}" for paragraph in said)
+    return [f"{place}, {paragraph}" for paragraph in said]
 
 
 def leading(findings: Findings, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:

@@ -15,8 +15,8 @@ CELL = grid(sizes("f", 1e6), [{"methods": MATCHED}])
 BETTER = {("capo", "attribution"): 0.2, ("capo", "nll"): -0.1}
 
 
-def verdict(findings):
-    return verdicts.verdict(findings, findings.ladders[0])
+def verdict(findings, ladder=0, is_brief=False):
+    return " ".join(verdicts.paragraphs(findings, findings.ladders[ladder], is_brief))
 
 
 def printed(findings, capsys):
@@ -56,7 +56,7 @@ def test_a_control_that_mostly_does_not_parse_is_not_beaten(tmp_path):
     findings = simulate(tmp_path, sizes("f", 1e6), shifts=lambda *_: BETTER | {("sft_continued", "parse_rate"): -0.5})
     assert "sft_continued is not counted as beaten" in verdict(findings)
     assert "better" not in verdict(findings) and "higher" not in verdict(findings)
-    assert "sft_continued is not counted as beaten" in verdicts.verdict(findings, findings.ladders[0], is_brief=True)
+    assert "sft_continued is not counted as beaten" in verdict(findings, is_brief=True)
     assert set(compare(findings.results).query("method == 'capo' and fault != ''").baseline) == {"sft_continued"}
 
 
@@ -96,7 +96,7 @@ def test_a_ladder_that_decoded_nothing_is_not_judged_by_attribution(tmp_path):
         return {} if settings["capo.max_cost"] else {(name, "attribution"): math.nan for name in settings["methods"]}
 
     findings = simulate(tmp_path, grid(sizes("f", 1e6), axis("capo.max_cost", [0.0, 0.05])), shifts=shifts)
-    assert ["attribution" in verdicts.verdict(findings, ladder) for ladder in findings.ladders] == [False, True]
+    assert ["attribution" in verdict(findings, ladder) for ladder in range(len(findings.ladders))] == [False, True]
 
 
 def seeds(*splits):

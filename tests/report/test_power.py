@@ -21,7 +21,7 @@ def with_people(folder, gains, noise=1.0):
     people = (scores.assign(annotator=f"P{n}", nll=nll - gain * is_capo) for n, gain in enumerate(gains))
     findings = Findings(dataclasses.replace(results, scores=pd.concat(people, ignore_index=True)), "demo")
     row = compare(findings.results).query("primary").squeeze()
-    return row, verdicts.verdict(findings, findings.ladders[0]).partition(" By the paper")[0]
+    return row, verdicts.paragraphs(findings, findings.ladders[0])[0].partition(" By the paper")[0]
 
 
 @pytest.mark.parametrize(("gains", "is_general"), [((0.1, 0.11, 0.09, 0.1), True), ((0.4, 0, 0.05, -0.05), False)])

@@ -14,7 +14,7 @@ SEEDS = axis("seed", range(3))
 
 
 def verdict(findings):
-    return verdicts.verdict(findings, findings.ladders[0])
+    return " ".join(verdicts.paragraphs(findings, findings.ladders[0]))
 
 
 def attributed(findings):
@@ -53,7 +53,8 @@ def test_one_seed_is_said_and_claims_no_trend(tmp_path):
 
 def test_each_method_has_a_paragraph_that_stands_alone(tmp_path):
     cells = grid(LADDER, [{"methods": (*METHODS, "capo_nce")}])
-    first, second = verdict(simulate(tmp_path, cells, lambda *_: 0)).split("\n\n")
+    findings = simulate(tmp_path, cells, lambda *_: 0)
+    first, second = verdicts.paragraphs(findings, findings.ladders[0])
     assert "CAPO-NCE" in second and "CAPO-NCE" not in first
     assert all(own.startswith("On ") and own.count("This is one seed") == 1 for own in (first, second))
 
