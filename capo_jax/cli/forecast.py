@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from capo_jax.compute import forecast
 from capo_jax.compute.bill import PARTS, Bill, bills
+from capo_jax.compute.rates import ASSUMED
 from capo_jax.compute.topologies import GIB
 from capo_jax.console import compact, duration, listed, log, print_table
 from capo_jax.workdir.cells import Cell
@@ -80,7 +81,7 @@ def _print_sizes(found: Sequence[Bill]) -> None:
     print_table(["model", "on", "in", "GiB", "fill", *PARTS, "time", "chip-hours"], rows, text_columns=3)
     print("\nGiB is a training step's memory on a chip, and fill is the share of its token slots that hold tokens.")
     sources = sorted({bill.rates.source for bill in found})
-    print(f"The rates are {' or '.join(sources)}." + " `capo doctor` measures a device's own." * ("assumed" in sources))
+    print(f"The rates are {' or '.join(sources)}." + " `capo doctor` measures a device's own." * (ASSUMED in sources))
     if any(group.is_trial for bill in found for group in bill.groups):
         print("Each search is taken to widen once. It may run up to tune.max_trials.")
         print("The winning trial is the first seed's model, so its time is under tuning.")

@@ -13,6 +13,8 @@ from capo_jax.models.adapters import Policy
 from capo_jax.models.transformer import count_parameters, declare
 from capo_jax.training import costs
 
+ASSUMED = "assumed"
+
 _MATMUL_SHARE = 0.8  # Of the rate of a large square product, which a model's products reach.
 _MEASURED = "those that `capo doctor` measured"
 _SEEN = 0.6  # Of a row's keys, by blocks that skip the upper triangle.
@@ -56,8 +58,8 @@ class Rates(NamedTuple):
             stored = storage.read_json(_path(kind, dtype), *cls._fields[:3])
             return cls(stored["flops"], stored["elements"], stored["compile_seconds"], _MEASURED)
         if chip := chip_of(kind):
-            return cls(0.5 * (chip.float32_flops if dtype == "float32" else chip.peak_flops), 1e11, 30.0, "assumed")
-        return cls(1.2e11, 4e8, 8.0, "assumed")
+            return cls(0.5 * (chip.float32_flops if dtype == "float32" else chip.peak_flops), 1e11, 30.0, ASSUMED)
+        return cls(1.2e11, 4e8, 8.0, ASSUMED)
 
     @classmethod
     def fitted(cls, load: Load, seconds: float, matmul_rate: float, compile_seconds: float) -> Self:
