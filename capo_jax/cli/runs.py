@@ -62,18 +62,17 @@ def sweep(
     hosts.connect()
     worker = Worker(planned)
     worker.run(cells)
-    if worker.finished:
-        found = worker.publish(replace)
-        if numbers and hosts.is_leader():
+    found = worker.publish(replace) if worker.finished else None
+    if hosts.is_leader() and numbers:
+        if found:
             _print_results(found, worker.finished_in(found))
-        elif hosts.is_leader():
-            _conclude(planned, found)
-    # Of the workers that each take some cells, the last to end writes the report.
-    if numbers and hosts.is_leader() and _has_ended(planned):
-        _conclude(planned, Results.read(planned))
-    elif numbers and hosts.is_leader() and worker.finished:
-        command = shlex.join(["capo", "report", str(workdir)])
-        print_paragraphs("Other cells are still to run. For a verdict on those so far:", command)
+        if _has_ended(planned):  # Of the workers that each take some cells, the last to end writes the report.
+            _conclude(planned, Results.read(planned))
+        elif found:
+            command = shlex.join(["capo", "report", str(workdir)])
+            print_paragraphs("Other cells are still to run. For a verdict on those so far:", command)
+    elif hosts.is_leader() and found:
+        _conclude(planned, found)
     worker.raise_if_failed()
 
 
