@@ -27,8 +27,19 @@ with epy.lazy_imports():
 _KEPT = 2  # The newest, and one to fall back on.
 _LIGHT_FILE = "adapter.safetensors"
 
-# Orbax logs a traceback from each of its threads, and then raises the error, which we report in one line.
-logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and storage.is_full_disk(record.exc_info[1])))
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Orbax raises the first error of a save or a read, which we report in one line.
+
+    The work that it abandons goes on to log tracebacks: of TensorStore's other errors, or of the shutdown that follows.
+    """
+    _, error, caught = record.exc_info or (None, None, None)
+    module = caught.tb_frame.f_globals.get("__name__", "") if caught else ""
+    return not (module.startswith("orbax.") or "tensorstore_spec" in str(error))
+
+
+logging.getLogger("absl").addFilter(_is_worth_showing)
+logging.getLogger("asyncio").addFilter(_is_worth_showing)
 
 
 class Held:

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,7 +15,7 @@ from jax.experimental import multihost_utils
 
 from capo_jax import storage
 from capo_jax.data.pipeline import RowStream
-from capo_jax.errors import Preempted, RunError
+from capo_jax.errors import Damaged, Preempted, RunError
 from capo_jax.training import checkpoints, hosts
 from capo_jax.training.checkpoints import Checkpoints
 from capo_jax.training.loop import AdapterRun, Hyperparameters, Trainer
@@ -189,3 +191,29 @@ def test_a_failed_background_save_is_an_error_that_spares_the_last_checkpoint(
     assert not list(tmp_path.glob("*.orbax-checkpoint-tmp*"))
     assert "Traceback" not in caplog.text
     assert train(trainer, tmp_path) == undisturbed
+
+
+def test_a_save_that_fails_for_another_cause_names_it_with_no_traceback(trainer, tmp_path, monkeypatch, caplog):
+    async def failing(*_):
+        raise OSError(5, "Input/output error")
+
+    async def async_save(*_, **__):
+        return [ocp.future.CommitFutureAwaitingContractedSignals(failing())]
+
+    monkeypatch.setattr(ocp.JsonCheckpointHandler, "async_save", async_save)
+    with pytest.raises(RunError, match=r"Cannot save a checkpoint .*Input/output error"):
+        train(trainer, tmp_path)
+    assert "Traceback" not in caplog.text
+
+
+def test_the_reads_that_orbax_abandons_are_not_logged_but_other_errors_are(trainer, tmp_path, caplog):
+    stop_after(trainer, tmp_path, 2)
+    for path in (tmp_path / "step-2/weights").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    shapes = {"weights": state_shapes(trainer.recipe.policy, 1, trainer.mesh).weights}
+    with pytest.raises(Damaged) as raised:
+        checkpoints.read(epath.Path(tmp_path / "step-2"), shapes)
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        for error in (raised.value.__cause__.with_traceback(None), ValueError("the user's own")):
+            loop.create_future().set_exception(error)  # Logged as it is freed, since nobody asked for its result.
+    assert [str(record.exc_info[1]) for record in caplog.records if record.exc_info] == ["the user's own"]
