@@ -24,6 +24,8 @@ def prepare(call: functools.partial[None]) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # A parent's W&B service, such as a notebook's, would keep a killed run open and refuse its id to the restart.
+    os.environ.pop("WANDB_SERVICE", None)
     if not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):
         # With no TPU here, the TPU library would look for a cloud metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

@@ -1,5 +1,6 @@
 """Work directories on gs://, against a storage emulator on loopback."""
 
+import os
 import re
 import signal
 import socket
@@ -72,6 +73,8 @@ def bucket(tmp_path):
 @pytest.mark.full
 def test_a_killed_run_resumes_in_an_empty_bucket_with_the_local_runs_results(bucket, tmp_path):
     (env, names, url), arguments = bucket, ["run", "--config=smoke", "--config.train.checkpoint_every=40"]
+    Tracker(epath.Path(tmp_path / "notebook"), "offline", {}).close()  # Its W&B service outlives the kill.
+    assert "WANDB_SERVICE" in os.environ
     process = support.start(*arguments, "--workdir=gs://lab/run", env=env)
     support.wait_until(lambda: any("step-40/commit_success" in name for name in names()), process, pause=0.1)
     process.kill()
