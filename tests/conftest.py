@@ -19,6 +19,7 @@ os.environ |= {
 
 gc.set_threshold(100_000)  # As in the `capo` command.
 
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from capo_jax.console import log, warn_once  # noqa: E402
@@ -64,6 +65,13 @@ def public_data():
     if not os.environ.get("CAPO_DATA_DIR"):
         pytest.skip("CAPO_DATA_DIR does not name a copy of the public data")
     return pathlib.Path(os.environ["CAPO_DATA_DIR"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _programs_are_freed():
+    """Those of the whole suite would take more memory mappings than Linux allows one process."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

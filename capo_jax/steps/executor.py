@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import pathlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,9 @@ from capo_jax.training import hosts
 from capo_jax.training.execution import Execution
 
 Graph = Mapping[Step, Execution]  # Each step after those that it needs, with how its first cell wants it run.
+
+_MAPPINGS = pathlib.Path("/proc/self/maps")
+_MOST_MAPPINGS = 30_000  # Linux allows a process 65,530 by default.
 
 
 def ready(graph: Graph, done: Collection[str]) -> Iterator[tuple[list[Step], Execution]]:
@@ -43,6 +47,12 @@ def groups(graph: Graph, store: Store, done: set[str]) -> Iterator[list[Step]]:
 def reaches_all_hosts(error: Exception) -> bool:
     """After any other error the processes are out of step."""
     return jax.process_count() == 1 or isinstance(error, CapoError)
+
+
+def _make_room_to_compile() -> None:
+    """JAX keeps every program. On a CPU one holds up to hundreds of memory mappings, and XLA aborts without any."""
+    if jax.default_backend() == "cpu" and _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        jax.clear_caches()
 
 
 @dataclasses.dataclass
@@ -70,6 +80,7 @@ class Executor:
         hosts.stop_if_asked()
         if self._aside and self._aside.ended.done() and self.collect():
             return True
+        _make_room_to_compile()
         waiting = [
             (own, execution)
             for steps, execution in ready(graph, self.done)

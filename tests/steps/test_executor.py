@@ -2,11 +2,14 @@
 
 import json
 import os
+import pathlib
 import re
 import subprocess
 import sys
 import threading
 
+import jax
+import numpy as np
 import pandas as pd
 import pytest
 from etils import epath
@@ -90,6 +93,31 @@ def test_the_hosts_steps_run_beside_the_devices_and_alone_when_it_has_none(tmp_p
     assert executor.store[wait].record["has_overlapped"] and executor.store[tally].record["is_aside"]
     assert list(executor.failed) == [broken.name] and len(executor.done) == 3
     assert not run(tmp_path, [alone := Tally("tally", "b")]).store[alone].record["is_aside"]
+
+
+def mappings():
+    return len(pathlib.Path("/proc/self/maps").read_bytes().splitlines())
+
+
+class Compile(Step):
+    def run_alone(self, attempt, context):
+        jax.numpy.sin(np.ones(int(self.owner))).block_until_ready()  # A program for each shape.
+        return {"mappings": mappings()}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_compiled_programs_are_freed_before_they_use_up_the_memory_mappings(tmp_path, monkeypatch):
+    def growth(sizes):
+        steps, before = [Compile("compile", str(size)) for size in sizes], mappings()
+        store = run(tmp_path, steps).store
+        return max(store[step].record["mappings"] for step in steps) - before
+
+    growth([1])  # Starts XLA's threads.
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setattr("capo_jax.steps.executor._MOST_MAPPINGS", mappings() + 20)
+        limited = growth(range(2, 62))
+    assert limited < growth(range(62, 122)) / 2
 
 
 def test_a_group_is_halved_until_it_has_room(tmp_path):
